@@ -1,0 +1,125 @@
+"""From a command line's --data to the videos that it names, and the protocol to score them by."""
+
+import argparse
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from numpy.random import default_rng
+
+import data
+from data import BadInput, download, own, ranks, toy, video
+from data.benchmarks import BENCHMARKS, SHORT, Benchmark
+from data.footage import Protocol, Video, labelled
+from masks import TUBELET
+from model import Config
+
+# Training draws from none of these seeds. Tune on toy-dev, and report on toy.
+TOYS = {"toy": 1001, "toy-dev": 1002}
+TOY_SCENES = 50  # for each property and condition, so 100 pairs
+SETTINGS = ("skip", "window", "stride", "contexts", "resolution")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    names = ", ".join([*TOYS, *BENCHMARKS])
+    add = parser.add_argument
+    add("--data", nargs="+", default=["toy"], help=f"{names}; or your own videos, or pairs")
+    add("--root", type=Path, help="where the benchmark lies (default: downloads/NAME)")
+    add = parser.add_argument_group("the protocol (default: the paper's, for that data)").add_argument
+    add("--skip", type=data.whole(1), help="keep every SKIP-th frame")
+    add("--window", type=data.whole(4, 256), help="kept frames that the model takes in at once")
+    add("--stride", type=data.whole(1), help="kept frames from one window to the next")
+    add("--contexts", type=data.whole(1), nargs="+", help="how many frames of a window it may see")
+    add("--resolution", type=data.whole(1, 1024), help="default: the model's")
+
+
+def named(args: argparse.Namespace) -> str | None:
+    """The built-in set that --data names, if it does."""
+    names = [name for name in args.data if name in TOYS or name in BENCHMARKS]
+    if names and len(args.data) > 1:
+        raise BadInput(f"{names[0]} is scored on its own; for a folder of that name, use ./{names[0]}")
+    if args.root and args.data[0] not in BENCHMARKS:
+        raise BadInput("--root says where a benchmark lies; pass your own videos to --data")
+    return names[0] if names else None
+
+
+def protocol(args: argparse.Namespace, config: Config) -> Protocol:
+    if (name := named(args)) in BENCHMARKS:
+        usual = BENCHMARKS[name].protocol
+    elif name:
+        usual = Protocol(skip=1, window=16, contexts=(4, 8))
+    else:
+        usual = Protocol(None, window=16, contexts=SHORT, fps=None if args.skip else config.fps)
+    window = args.window or usual.window
+    scaled = [max(1, c * window // usual.window // TUBELET) * TUBELET for c in usual.contexts]
+    given = {key: getattr(args, key) or getattr(usual, key) for key in SETTINGS}
+    given["contexts"] = tuple(sorted(set(args.contexts or scaled)))
+    given["resolution"] = args.resolution or config.resolution
+    chosen = replace(usual, **given)
+
+    for flag, frames in [("--window", window), *(("--contexts", c) for c in chosen.contexts)]:
+        if frames % TUBELET:
+            raise BadInput(f"{flag} {frames} is odd, and a token spans 2 frames; use an even number")
+    if chosen.contexts[-1] >= window:
+        cause = f"--contexts {chosen.contexts[-1]} leaves nothing of a window of {window} to predict"
+        raise BadInput(f"{cause}; use {window - TUBELET} at most, or a longer --window")
+    if chosen.resolution % config.patch:
+        raise BadInput(f"--resolution {chosen.resolution} must be a multiple of {config.patch}")
+    return chosen
+
+
+def videos(args: argparse.Namespace) -> list[Video]:
+    name = named(args)
+    if name is None:
+        return own.videos([Path(path) for path in args.data])
+    if name in TOYS:
+        found = list(toy_test(TOYS[name]))
+        whole = len(found) // 2
+    else:
+        if ranks.FIRST:  # one process does the downloading, and the others find it done
+            found = benchmark_videos(name, args.root)
+        ranks.gather(None)
+        if not ranks.FIRST:
+            found = benchmark_videos(name, args.root)
+        whole = BENCHMARKS[name].pairs
+    for one in found:
+        one.label |= {"dataset": name, "whole": whole}
+    return found
+
+
+def toy_test(seed: int) -> Iterator[Video]:
+    for i, (law, occluded) in enumerate(toy.CONDITIONS):
+        tag = "occluded" if occluded else "visible"
+        for number, four in enumerate(toy.quadruplets(default_rng([seed, i]), TOY_SCENES, law, occluded)):
+            scene = f"{law}/{tag}/{number:02}"
+            for name, bodies in zip(("A", "AB", "B", "BA"), four):
+                pair, possible = f"{scene}/{name[0]}", len(name) == 1
+                label = labelled(f"{scene}/{name}", scene, pair, possible, law, law, tags=[tag])
+                yield Video(label, bodies)
+
+
+def benchmark_videos(name: str, given: Path | None) -> list[Video]:
+    benchmark, root = BENCHMARKS[name], given or download.HOME / name
+    if not locate(benchmark, root) and not (given and root.exists() and video.entries(root)):
+        if isinstance(benchmark.source, str):
+            way_out = f"Put that in {root}, or say where it is with --root"
+            raise BadInput(f"{name} is not in {root}. By hand, {benchmark.source}. {way_out}")
+        download.install(benchmark.source, root)
+    folder = locate(benchmark, root)
+    found = list(benchmark.videos(folder)) if folder else []
+    if not found:
+        raise BadInput(f"{root}: holds no videos of {name}; give --root its {benchmark.folder}/ folder")
+    [(title, times)] = Counter(one.label["video"] for one in found).most_common(1)
+    if times > 1:
+        raise BadInput(f"{folder}: its labels list {title} {times} times; restore the label file")
+    return found
+
+
+def locate(benchmark: Benchmark, root: Path) -> Path | None:
+    """The set's own folder: `root` itself, or one or two levels below it."""
+    below = [path for path in root.glob(f"*/{benchmark.folder}") if not video.stray(path.parent.name)]
+    for folder in [root / benchmark.folder, root, *sorted(below)]:
+        if any(any(folder.glob(mark)) for mark in benchmark.marks):
+            return folder
+    return None

@@ -1,0 +1,156 @@
+"""A training run's folder: the checkpoint that lets it go on, and the log that shows its health."""
+
+import json
+import math
+import signal
+import sys
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from tqdm import tqdm
+
+import model
+from data import BadInput, differences, ranks
+from data.clips import Batch
+
+SAVE_EVERY = 600.0  # seconds
+
+
+class Run:
+    """Resumes on entry, and keeps the books while the loop in train.py does the learning."""
+
+    def __init__(
+        self, out: Path, settings: dict[str, Any], net: model.VJEPA, optimizers: list[Optimizer]
+    ) -> None:
+        self.path, self.log_path = out / "checkpoint.pt", out / "log.jsonl"
+        self.settings, self.net, self.optimizers = settings, net, optimizers
+        self.step, self.steps = 0, settings["steps"]
+        self.skipped: set[str] = set()
+        if self.path.exists():
+            self.resume()
+        if len(set(ranks.gather(self.step))) > 1:
+            raise BadInput(f"{self.path}: the nodes see different files; put --out on a shared disk")
+        if ranks.FIRST:
+            out.mkdir(parents=True, exist_ok=True)
+            self.rewind_log()
+
+        self.recent: deque[Tensor] = deque(maxlen=48)
+        self.collapsed = self.interrupted = False
+        self.saved_at = self.logged_at = time.monotonic()
+        self.losses: list[float] = []
+        self.bar = tqdm(initial=self.step, total=self.steps, unit="step", miniters=0, disable=not ranks.FIRST)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(self, "interrupted", True))
+
+    def resume(self) -> None:
+        saved, checkpoint = model.load(self.path)
+        if "settings" not in checkpoint:
+            raise BadInput(f"{self.path}: holds weights that are no run of ours; use another --out")
+        if changed := differences(checkpoint["settings"], self.settings):
+            raise BadInput(f"{self.path}: holds another run ({changed}); use another --out")
+        self.net.load_state_dict(saved.state_dict())
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizers"], strict=True):
+            optimizer.load_state_dict(state)
+        self.step, self.skipped = checkpoint["step"], set(checkpoint["skipped"])
+        ranks.say(f"{self.path} is at step {self.step} of {self.steps}")
+
+    def rewind_log(self) -> None:
+        """Drop what was logged after the checkpoint: those steps are about to be taken again."""
+        with self.log_path.open("a+b") as file:
+            file.seek(0)
+            kept = [row for row in file if row[-1:] == b"\n" and json.loads(row)["step"] <= self.step]
+            file.truncate(sum(map(len, kept)))
+
+    def save(self) -> None:
+        if ranks.FIRST:
+            states = [optimizer.state_dict() for optimizer in self.optimizers]
+            books = dict(step=self.step, settings=self.settings, skipped=sorted(self.skipped))
+            model.save(self.net, self.path, optimizers=states, **books)
+        self.saved_at = time.monotonic()
+
+    def check(self, batch: Batch, part: int, parts: int) -> Batch:
+        """Before each micro-batch, all processes share their news, so that they stop together."""
+        news = ranks.gather((self.interrupted, batch.clips is None, batch.skipped))
+        for interrupted, starved, skipped in news:
+            if starved:
+                example = next(iter(skipped.values()))
+                self.stop(f"error: no usable video among {len(skipped)} tried. For one, {example}")
+            if interrupted:
+                self.stop(f"stopped at step {self.step}; run the same command to go on")
+        for _, _, skipped in news:
+            for path in sorted(skipped.keys() - self.skipped):
+                self.skipped.add(path)
+                self.warn(f"skipping {skipped[path]}")
+        if parts > 1:
+            self.bar.set_description(f"micro-batch {part}/{parts}", refresh=False)
+            self.bar.update(0)
+        return batch
+
+    def stop(self, reason: str) -> None:
+        """Leave in mid-step. The weights are still those of the last whole step."""
+        self.bar.close()
+        if self.step:
+            self.save()
+        ranks.gather(None)  # torchrun would kill the first process as soon as another had left
+        sys.exit(reason if ranks.FIRST else 1)
+
+    def watch(self, targets: Tensor) -> None:
+        """Keep a few tokens of each clip's targets, always from the same positions."""
+        places = torch.linspace(0, targets.shape[1] - 1, 12, device=targets.device).long()
+        self.recent.extend(targets[:, places])
+
+    def finish_step(self, loss: float, **values: float) -> None:
+        self.step += 1
+        self.losses.append(loss)
+        self.bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+        self.bar.update()
+        if ranks.FIRST and (self.step % min(10, math.ceil(self.steps / 100)) == 0 or self.done):
+            self.log(values)
+        if self.done or time.monotonic() - self.saved_at > SAVE_EVERY:
+            self.save()
+        if self.done:
+            self.bar.close()
+
+    @property
+    def done(self) -> bool:
+        return self.step == self.steps
+
+    def log(self, values: dict[str, float]) -> None:
+        now, steps = time.monotonic(), len(self.losses)
+        row: dict[str, Any] = {"step": self.step, "loss": sum(self.losses) / steps, **values}
+        row["clips_per_second"] = steps * self.settings["batch"] / (now - self.logged_at)
+        row["skipped_files"] = len(self.skipped)
+        if len(self.recent) > 1:
+            row |= health(torch.stack(list(self.recent)))
+            if row["collapsed"] and not self.collapsed:
+                self.warn(
+                    f"step {self.step}: the targets have collapsed (spread {row['spread']:.3f}, "
+                    f"effective rank {row['rank']:.1f}); the loss now says nothing about learning"
+                )
+            self.collapsed = row["collapsed"]
+        with self.log_path.open("a") as file:
+            print(json.dumps(row), file=file)
+        self.logged_at, self.losses = now, []
+
+    def warn(self, text: str) -> None:
+        if ranks.FIRST:
+            self.bar.write(text, file=sys.stderr)
+
+
+def health(targets: Tensor) -> dict[str, Any]:
+    """Do (clips, positions, D) targets still tell clips apart? A JEPA's loss cannot say.
+
+    An encoder can cheat by giving all clips the same latents, which may still vary with position. So
+    take out each position's mean, and measure what is left: how large it is (the spread; 1 at most),
+    and in how many directions (the effective rank: exp of the entropy of the singular values).
+    """
+    targets = targets.float().cpu()
+    spread = targets.std(dim=0).mean().item()
+    sizes = torch.linalg.svdvals((targets - targets.mean(dim=0)).flatten(0, 1))
+    rank = torch.special.entr(sizes / sizes.sum().clamp(min=1e-12)).sum().exp().item()
+    return {"spread": spread, "rank": rank, "collapsed": spread < 0.01 or rank < 2}

@@ -1,0 +1,176 @@
+"""The toy world: coloured things slide along shelves, fall off them, bounce and collide.
+
+A world is an array of bodies: four objects, three shelves, a wall and a screen. The screen hides
+objects and does not touch them. Lengths are in 32nds of the frame, with y down, and time in frames.
+
+    video = render(simulate(draw(rng, 8), frames=16), resolution=64)    # (8, 16, 64, 64, 3)
+"""
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+# A centre, a velocity, half a width and height, and for objects a shape and a hue.
+BODY = np.dtype([(name, "f4") for name in ("x", "y", "vx", "vy", "w", "h", "shape", "hue")])
+OBJECTS, SHELVES, WALL, SCREEN = slice(0, 4), slice(4, 7), 7, 8
+SOLIDS, SCENERY = slice(0, 8), slice(4, 8)
+SIDE = 32.0
+LEVELS = np.array([10.0, 20.5, 31.0])  # the top of each shelf; the last is the floor
+GRAVITY = 0.4
+DIAMOND, BALL, SQUARE = 1.0, 2.0, 8.0  # the p of |x|^p + |y|^p <= 1
+LONG, AWAY = 100.0, 1000.0  # half a shelf's length, and the x of a body that takes no part
+
+
+def draw(rng: Generator, count: int) -> np.ndarray:
+    """The first moment of `count` random worlds, as (count, 9) bodies."""
+    world = np.zeros((count, 9), BODY)
+    objects, shelves, wall, screen = (world[:, part] for part in (OBJECTS, SHELVES, WALL, SCREEN))
+    each = objects.shape
+
+    def sometimes(chance: float, x: np.ndarray) -> np.ndarray:
+        return np.where(rng.random(x.shape) < chance, x, AWAY)
+
+    shelves["x"], shelves["y"], shelves["w"], shelves["h"] = SIDE / 2, LEVELS + 0.5, LONG, 0.5
+    ending = rng.uniform(8, 24, (count, 2)) + rng.choice([-LONG, LONG], (count, 2))
+    shelves["x"][:, :2] = np.where(rng.random((count, 2)) < 0.6, SIDE / 2, sometimes(0.7, ending))
+    wall["x"], wall["w"], wall["h"] = sometimes(0.4, rng.uniform(6, 26, count)), 1, 4.75
+    wall["y"] = rng.choice(LEVELS, count) - wall["h"]
+    screen["x"], screen["w"], screen["h"] = sometimes(0.6, rng.uniform(12, 20, count)), 6, LONG
+
+    objects["w"] = objects["h"] = rng.uniform(3.5, 4, each)
+    objects["shape"], objects["hue"] = rng.choice([DIAMOND, BALL, SQUARE], each), rng.random(each)
+    speed = rng.choice([-1, 0, 1], each, p=[0.45, 0.1, 0.45]) * rng.uniform(1.3, 1.9, each)
+    objects["vx"], objects["x"] = speed, sometimes(0.9, rng.uniform(6, 26, each) - 7 * speed)
+    level = np.column_stack([np.tile([0, 1, 2], (count, 1)), rng.integers(3, size=count)])
+    objects["y"] = LEVELS[level] - objects["h"]
+    objects["y"][:, 0] -= (rng.random(count) < 0.3) * rng.uniform(0, 10, count)  # dropped
+
+    solids = world[:, SOLIDS]
+    crowded = (gaps(solids, "x", "w") < 0) & (gaps(solids, "y", "h") < -0.01)
+    crowded &= np.tri(4, 8, -1, dtype=bool) | (np.arange(8) >= 4)  # of two objects, the first stays
+    objects["x"][crowded.any(-1)] = AWAY
+    return world
+
+
+def gaps(solids: np.ndarray, centre: str, half: str) -> np.ndarray:
+    """The room between each object and each solid along one axis: (count, 4, 8)."""
+    c, h = solids[centre], solids[half]
+    return np.abs(c[:, None] - c[:, OBJECTS, None]) - h[:, None] - h[:, OBJECTS, None]
+
+
+def simulate(world: np.ndarray, frames: int) -> np.ndarray:
+    """The laws of physics. Gives the true state of every body in every frame: (count, frames, 9)."""
+    world = world.copy()
+    solids = world[:, SOLIDS]
+    x, y, vx, vy = (solids[name] for name in ("x", "y", "vx", "vy"))
+    history = np.empty((len(world), frames, 9), BODY)
+    for frame in range(frames):
+        history[:, frame] = world
+
+        # Sideways, an object keeps its speed until it meets something. It then takes the other's
+        # velocity if that is an object (they weigh the same), and turns back if it is not.
+        closing = (vx[:, OBJECTS, None] - vx[:, None]) * np.sign(x[:, None] - x[:, OBJECTS, None])
+        on_course = (closing > 0) & (gaps(solids, "y", "h") < -0.01)
+        when = np.where(on_course, gaps(solids, "x", "w") / np.maximum(closing, 1e-6), np.inf)
+        other, before = when.argmin(-1), when.min(-1).clip(0, 1)
+        after = np.where(other < 4, np.take_along_axis(vx, other, 1), -vx[:, OBJECTS])
+        after = np.where(before < 1, after, vx[:, OBJECTS])
+        x[:, OBJECTS] += before * vx[:, OBJECTS] + (1 - before) * after
+        vx[:, OBJECTS] = after
+
+        # Downwards, it gathers speed until it rests on something.
+        below = (y[:, None] > y[:, OBJECTS, None]) & (gaps(solids, "x", "w") < -0.01)
+        room = np.where(below, gaps(solids, "y", "h"), np.inf).min(-1).clip(0)
+        vy[:, OBJECTS] = np.minimum(vy[:, OBJECTS] + GRAVITY, room)
+        y[:, OBJECTS] += vy[:, OBJECTS]
+    return history
+
+
+def render(history: np.ndarray, resolution: int) -> Tensor:
+    """Draw (count, frames, 9) bodies as uint8 video, with edges as soft as one pixel."""
+    x, y, w, h, p, hue = (
+        torch.from_numpy(history[name].copy())[..., None] for name in ("x", "y", "w", "h", "shape", "hue")
+    )
+    pixel = SIDE / resolution
+    centres = (torch.arange(resolution) + 0.5) * pixel
+    dx, dy = (centres - x).abs(), (centres - y).abs()  # (count, frames, 9, resolution)
+
+    # Each object covers each pixel by a share that falls from 1 to 0 across its outline.
+    slope = w / (p * pixel)
+    across, down = ((slope * (d / w) ** p)[:, :, OBJECTS] for d in (dx, dy))
+    cover = ((slope[:, :, OBJECTS] + 0.5 - down)[..., None] - across[..., None, :]).clamp_(0, 1)
+    colour = 120 + 110 * torch.cos(2 * torch.pi * (hue - torch.arange(3) / 3))[:, :, OBJECTS]
+    video = cover.flatten(-2).transpose(-1, -2) @ colour  # (count, frames, pixels, 3)
+
+    # The rest are boxes that stand still. The screen is before the objects, and behind the scenery.
+    across, down = (((half - d)[:, :1] / pixel + 0.5).clamp(0, 1) for half, d in [(w, dx), (h, dy)])
+    boxes = (down[..., None] * across[..., None, :]).flatten(-2)[..., None].expand(-1, -1, -1, -1, 3)
+    screen, scenery = boxes[:, :, SCREEN], boxes[:, :, SCENERY].amax(2)
+    still = torch.tensor([16.0, 18, 25]).lerp(torch.tensor([72.0, 78, 96]), screen)
+    still = still.lerp(torch.tensor([190.0, 190, 200]), scenery)
+    video = torch.addcmul(still + 0.5, video, (1 - screen) * (1 - scenery)).clamp_(max=255)
+    return video.byte().unflatten(2, (resolution, resolution))
+
+
+# The test: each property in plain view, and behind the screen too if it could be judged there.
+PROPERTIES = ["permanence", "continuity", "shape", "colour", "inertia", "support", "solidity"]
+CONDITIONS = [(law, occluded) for law in PROPERTIES for occluded in (False, True)]
+CONDITIONS += [("gravity", False), ("collision", False)]
+FRAMES, CUT = 20, 10  # a test video's length, and its first frame after the splice
+
+
+def quadruplets(rng: Generator, count: int, law: str, occluded: bool) -> np.ndarray:
+    """Scenes in IntPhys's manner, as (count, 4, FRAMES, 9) bodies: videos A, AB, B and BA.
+
+    A and B are possible, and differ in one thing. In AB the objects begin as in A and end as in B,
+    which is impossible, and BA is the reverse. So both sides hold the same looks and the same moves.
+    """
+    a, b = (simulate(world, FRAMES) for world in two_worlds(rng, count, law, occluded))
+    ab, ba = a.copy(), b.copy()
+    ab[:, CUT:, OBJECTS], ba[:, CUT:, OBJECTS] = b[:, CUT:, OBJECTS], a[:, CUT:, OBJECTS]
+    return np.stack([a, ab, b, ba], axis=1)
+
+
+def two_worlds(rng: Generator, count: int, law: str, occluded: bool) -> np.ndarray:
+    """Worlds A and B, as (2, count, 9). Object 3 is the hero, and reaches `spot` at the splice."""
+    worlds = np.stack([draw(rng, count)] * 2)
+    A, B, scenes, time = 0, 1, np.arange(count), CUT - 0.5
+    hero, wall, shelves = worlds[..., 3], worlds[..., WALL], worlds[..., SHELVES]
+    spot, way = rng.uniform(14, 18, count), rng.choice([-1, 1], count)
+    level = rng.integers(*{"gravity": (1, 2), "support": (0, 2)}.get(law, (0, 3)), count)
+    radius = hero["w"][A]
+
+    # Set the stage: whole shelves, no wall, and a bystander on each level but the hero's.
+    shelves["x"], wall["x"] = SIDE / 2, AWAY
+    worlds["x"][..., SCREEN] = spot if occluded else AWAY
+    worlds["x"][:, scenes, level] = AWAY
+    hero["vx"], hero["y"] = way * rng.uniform(1.3, 1.9, count), LEVELS[level] - radius
+    hero["x"] = spot - hero["vx"] * time
+
+    match law:
+        case "permanence":  # there, or not
+            hero["x"][B] = AWAY
+        case "continuity":  # on one level, or another
+            other = (level + rng.integers(1, 3, count)) % 3
+            hero["y"][B], worlds["x"][:, scenes, other] = LEVELS[other] - radius, AWAY
+        case "shape":
+            hero["shape"][A], hero["shape"][B] = SQUARE, DIAMOND
+        case "colour":
+            hero["hue"][B] += 0.5
+        case "inertia":  # from the left, or from the right
+            hero["x"][B], hero["vx"][B] = spot + hero["vx"][A] * time, -hero["vx"][A]
+        case "gravity":  # dropped onto a shelf, or where there is none
+            hero["y"] -= GRAVITY * time * (time + 1) / 2
+            shelves["x"][..., 0] = shelves["x"][B, :, 1] = worlds["x"][..., :3] = AWAY
+        case "support":  # the shelf goes on, or it ends
+            shelves["x"][B, scenes, level] = spot - way * (radius + LONG)
+            worlds["x"][:, scenes, level + 1] = AWAY
+        case "solidity":  # a wall in the way, or none
+            wall["x"][A], wall["y"] = spot + way * (radius + 1), LEVELS[level] - wall["h"]
+        case "collision":  # it knocks a resting object away, or the two rest side by side
+            worlds["x"][:, scenes, level] = spot + way * (radius + worlds["w"][A, scenes, level])
+            worlds["y"][:, scenes, level] = LEVELS[level] - worlds["h"][A, scenes, level]
+            worlds["vx"][:, scenes, level] = 0
+            hero["x"][B], hero["vx"][B] = spot, 0
+    return worlds

@@ -1,0 +1,141 @@
+"""Decoding, with PyAV: video files and images to upright RGB frames, each with its time."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
+
+from data import BadInput
+
+VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif")
+IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
+LONGEST_FRAME = 600  # seconds; beyond this, timestamps are taken to be damaged
+
+Timed = tuple[float, av.VideoFrame]  # seconds since the first frame, and the frame
+
+
+def stray(name: str) -> bool:
+    """Left by a file manager or an archiver, like .DS_Store and ._clip.mp4."""
+    return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
+
+
+def natural(name: str) -> tuple[list[str | int], str]:
+    """A sorting key that puts frame2 before frame10."""
+    parts = re.split(r"(\d+)", name.lower())
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
+
+
+def entries(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(os.listdir(folder), key=natural) if not stray(name)]
+
+
+def search(folder: Path) -> list[str]:
+    """Every video file below a folder, by name alone. Links are followed, each folder once."""
+    found, visited = [], set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not stray(name))
+        videos = (name for name in files if name.lower().endswith(VIDEOS) and not stray(name))
+        found += [os.path.join(parent, name) for name in sorted(videos)]
+    return found
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[InputContainer]:
+    """Open a video or an image. Whatever goes wrong while it is read, the error names the file."""
+    if not os.path.isfile(path):  # also keeps out pipes and addresses, which could hang
+        raise BadInput(f"{path}: no such file; check the path")
+    try:
+        options = {"pattern_type": "none"}  # a % in an image's name is just a %
+        with av.open(os.path.abspath(path), options=options, metadata_errors="ignore") as file:
+            if not file.streams.video or file.format.name == "tty":  # FFmpeg can play plain text
+                raise ValueError("it holds no pictures")
+            yield file
+    except (av.FFmpegError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise BadInput(f"{path}: not a readable video ({cause}); replace or remove it") from error
+
+
+def seconds(stream: av.VideoStream, stamp: int | None) -> float:
+    if stamp is None or stream.time_base is None:
+        raise ValueError("its frames have no timestamps")
+    return float((stamp - (stream.start_time or 0)) * stream.time_base)
+
+
+def duration(file: InputContainer) -> float:
+    """When the last frame ends. Headers are often wrong about that, so go there and look."""
+    stream = file.streams.video[0]
+    file.seek(2**48, stream=stream)
+    stamps = ((p.pts if p.pts is not None else p.dts, p.duration or 0) for p in file.demux(stream))
+    ends = [seconds(stream, stamp + length) for stamp, length in stamps if stamp is not None]
+    if not ends:
+        raise ValueError("it is cut short")
+    return max(ends)
+
+
+def decode(file: InputContainer, start: float | None = None) -> Iterator[Timed]:
+    """Every frame, or those from the last key frame before `start`."""
+    stream = file.streams.video[0]
+    if start is not None and stream.time_base:
+        file.seek((stream.start_time or 0) + int(start / stream.time_base), stream=stream)
+    for packet in file.demux(stream):
+        if packet.is_corrupt:
+            raise ValueError("it is cut short or damaged")
+        for frame in packet.decode():
+            yield seconds(stream, frame.pts), frame
+
+
+def at_rate(frames: Iterable[Timed], fps: float, start: float = 0.0) -> Iterator[Timed]:
+    """The frame on show at `start`, and every 1 / fps after it, whatever the file's own rate."""
+    tick = 0
+    for (since, frame), until in showings(frames):
+        if not -1 < until - since < LONGEST_FRAME:
+            raise ValueError(f"its clock jumps from {since:.0f} s to {until:.0f} s")
+        while (time := start + tick / fps) < until - 0.001:  # timestamps may be rounded to 1 ms
+            yield time, frame
+            tick += 1
+
+
+def showings(frames: Iterable[Timed]) -> Iterator[tuple[Timed, float]]:
+    """Each frame, and when it leaves the screen."""
+    shown = None
+    for following in frames:
+        if shown:
+            yield shown, following[0]
+        shown = following
+    if shown:
+        time, last = shown
+        yield shown, time + float(last.duration * (last.time_base or 0))
+
+
+def rgb(frame: av.VideoFrame, scaler: VideoReformatter, size: tuple[int, int] | None = None) -> np.ndarray:
+    """A frame as (H, W, 3) uint8, turned as its rotation tag asks. `size` is (H, W) once turned."""
+    turns = round(frame.rotation / 90) % 4
+    height, width = (size[::-1] if turns % 2 else size) if size else (None, None)
+    return np.rot90(scaler.reformat(frame, width, height, "rgb24", threads=1).to_ndarray(), turns)
+
+
+def upright_size(frame: av.VideoFrame) -> tuple[int, int]:
+    sideways = round(frame.rotation / 90) % 2
+    return (frame.width, frame.height) if sideways else (frame.height, frame.width)
+
+
+def image(path: Path) -> np.ndarray:
+    with opened(path) as file:
+        for frame in file.decode(video=0):
+            return rgb(frame, VideoReformatter())
+        raise ValueError("it is empty")
+
+
+def count_frames(path: Path) -> int:
+    with opened(path) as file:
+        return sum(packet.size > 0 and not packet.is_discard for packet in file.demux(video=0))

@@ -1,0 +1,313 @@
+"""V-JEPA: hide part of a video, and predict what an encoder would make of the hidden part.
+
+    clip -> context tokens -> encoder -> predictor -> prediction
+    clip -> all tokens -> target encoder -> hidden ones -> target
+
+The loss is the distance between the two (S1). The target encoder gets no gradient: it trails the
+encoder as a moving average. Equation numbers are those of Garrido et al., arXiv 2502.11831.
+
+Shapes: B clips of T frames, N tokens a clip, of which K are context and M are targets, D channels.
+"""
+
+import copy
+import hashlib
+import math
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from data import BadInput
+from masks import TUBELET, Grid, Mask
+
+
+@dataclass(frozen=True)
+class Config:
+    """All that it takes to rebuild a model. The defaults are the paper's (Table S1)."""
+
+    name: str
+    width: int
+    depth: int
+    heads: int
+    predictor_heads: int
+    predictor_width: int = 384
+    predictor_depth: int = 12
+    mlp: str = "swiglu"  # or "gelu"
+    mlp_ratio: float = 4.0  # the encoder's; the predictor's is always 4
+    positions: str = "rope"  # or, for the released weights, "sincos" and "rope-vjepa2"
+    theta: float = 10_000.0
+    mask_tokens: int = 2
+    init_std: float = 0.02
+    target: str = "latent"  # or "pixels", which turns V-JEPA into VideoMAE
+    patch: int = 16
+    resolution: int = 224
+    frames: int = 16
+    fps: float = 16 / 3
+
+    @property
+    def is_toy(self) -> bool:
+        return self.name.startswith("toy")
+
+    def grid(self, frames: int, resolution: int) -> Grid:
+        return Grid(frames // TUBELET, resolution // self.patch, resolution // self.patch)
+
+
+TOY: dict[str, Any] = dict(mlp="gelu", theta=10.0, init_std=0.08, patch=10, resolution=30)
+SIZES = {
+    "toy": Config("toy", 96, 2, 3, predictor_heads=3, predictor_width=96, predictor_depth=3, **TOY),
+    "B": Config("B", width=768, depth=12, heads=12, predictor_heads=12),
+    "L": Config("L", width=1024, depth=24, heads=16, predictor_heads=16),
+    "H": Config("H", width=1280, depth=32, heads=16, predictor_heads=16),
+}
+
+
+class VJEPA(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.encoder = Encoder(config)
+        self.predictor = Predictor(config)
+        latent = config.target == "latent"
+        self.target_encoder = copy.deepcopy(self.encoder) if latent else nn.Identity()
+        self.target_encoder.requires_grad_(False)
+
+    def forward(self, clips: Tensor, masks: list[Mask], token: int | None = None) -> list[Tensor]:
+        """Each clip's prediction error under each mask, and the targets it was measured against.
+
+        `clips` is (B, T, H, W, 3), from 0 to 255. Mask i uses mask token i, unless `token` is given.
+        """
+        grid = self.config.grid(frames=clips.shape[1], resolution=clips.shape[2])
+        patches = patchify(clips, self.config.patch)  # (B, N, pixels)
+        where = grid.positions().to(clips.device)  # (1, N, 3)
+        targets = self.targets(patches, where)  # (B, N, D), once for all masks
+        errors = []
+        for i, (seen, hidden) in enumerate(masks):
+            context = self.encoder(take(patches, seen), take(where, seen))  # (B, K, D)
+            places = take(where, torch.cat([seen, hidden], dim=1))  # (B, K + M, 3)
+            prediction = self.predictor(context, places, i if token is None else token)  # (B, M, D)
+            errors.append(self.distance(prediction, take(targets, hidden)))  # (B,)
+        return [torch.stack(errors), targets]
+
+    @torch.no_grad()
+    def targets(self, patches: Tensor, where: Tensor) -> Tensor:
+        if self.config.target == "pixels":  # each colour of each patch, standardised
+            pixels = patches.unflatten(-1, (-1, 3))
+            std, mean = torch.std_mean(pixels, dim=-2, keepdim=True)
+            return ((pixels - mean) / (std + 1e-6)).flatten(-2)
+        latents = self.target_encoder(patches, where).float()
+        return F.layer_norm(latents, latents.shape[-1:])
+
+    def distance(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """The loss (S1): mean absolute error. For pixels it is squared, as in VideoMAE."""
+        error = prediction.float() - target
+        return (error.square() if self.config.target == "pixels" else error.abs()).mean((1, 2))
+
+    @torch.no_grad()
+    def update_target(self, momentum: float) -> None:
+        """The EMA update: target = momentum * target + (1 - momentum) * encoder."""
+        for target, online in zip(self.target_encoder.parameters(), self.encoder.parameters()):
+            target.lerp_(online, 1 - momentum)
+
+
+def patchify(clips: Tensor, patch: int) -> Tensor:
+    """Cut (B, T, H, W, 3) into tokens of 2 x patch x patch pixels, by time, then row, then column."""
+    B, T, H, W, _ = clips.shape
+    x = clips.reshape(B, T // TUBELET, TUBELET, H // patch, patch, W // patch, patch * 3)
+    x = x.permute(0, 1, 3, 5, 2, 4, 6).reshape(B, -1, TUBELET * patch * patch * 3)
+    imagenet = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=x.device)
+    mean, std = 255 * imagenet.repeat(1, x.shape[-1] // 3)
+    return x.to(torch.float32, copy=True).sub_(mean).div_(std)
+
+
+def take(tokens: Tensor, indices: Tensor) -> Tensor:
+    """Pick (B, K) of (B, N, D) tokens. Either may have a B of 1, to be shared by all clips."""
+    return tokens[torch.arange(len(tokens), device=tokens.device)[:, None], indices]
+
+
+class Encoder(nn.Module):
+    """Patches to latents. It is only handed the tokens that it may see, so nothing else can leak."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.embed = linear(TUBELET * config.patch**2 * 3, config.width, config.init_std)
+        self.body = Transformer(config, config.width, config.depth, config.heads, config.mlp_ratio)
+
+    def forward(self, patches: Tensor, where: Tensor) -> Tensor:
+        return self.body(self.embed(patches), where)
+
+
+class Predictor(nn.Module):
+    """Context latents to target latents. A mask token asks: what is at this position?"""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        width = config.predictor_width
+        outputs = config.width if config.target == "latent" else TUBELET * config.patch**2 * 3
+        self.embed = linear(config.width, width, config.init_std)
+        self.mask_tokens = nn.Parameter(torch.zeros(config.mask_tokens, width))
+        self.body = Transformer(config, width, config.predictor_depth, config.predictor_heads, 4)
+        self.project = linear(width, outputs, config.init_std)
+
+    def forward(self, context: Tensor, where: Tensor, token: int) -> Tensor:
+        B, K, _ = context.shape
+        x = self.embed(context)  # (B, K, width)
+        questions = self.mask_tokens[token].to(x.dtype).expand(B, where.shape[1] - K, -1)
+        x = self.body(torch.cat([x, questions], dim=1), where)  # (B, K + M, width)
+        return self.project(x[:, K:])  # (B, M, D)
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: Config, width: int, depth: int, heads: int, ratio: float) -> None:
+        super().__init__()
+        self.config, self.head_width = config, width // heads
+        hidden = round(width * ratio)
+        self.blocks = nn.ModuleList(Block(config, width, heads, hidden, i) for i in range(depth))
+        self.norm = nn.LayerNorm(width, eps=1e-6)
+
+    def forward(self, x: Tensor, where: Tensor) -> Tensor:
+        rope = None
+        if self.config.positions == "sincos":
+            x = x + sincos(where, x.shape[-1])
+        else:
+            rope = rope_table(where, self.head_width, self.config).to(x.dtype)  # for all blocks
+        for block in self.blocks:
+            x = block(x, rope)
+        return self.norm(x)
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config, width: int, heads: int, hidden: int, index: int) -> None:
+        super().__init__()
+        self.heads, self.gated = heads, config.mlp == "swiglu"
+        std = config.init_std
+        out_std = std / math.sqrt(2 * (index + 1))  # deeper blocks start by adding less
+        self.norm1 = nn.LayerNorm(width, eps=1e-6)
+        self.qkv = linear(width, 3 * width, std)
+        self.out = linear(width, width, out_std)
+        self.norm2 = nn.LayerNorm(width, eps=1e-6)
+        self.up = linear(width, 2 * hidden if self.gated else hidden, std)
+        self.down = linear(hidden, width, out_std)
+
+    def forward(self, x: Tensor, rope: Tensor | None) -> Tensor:
+        x = x + self.attention(self.norm1(x), rope)
+        return x + self.mlp(self.norm2(x))
+
+    def attention(self, x: Tensor, rope: Tensor | None) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)  # (B, N, heads, d)
+        if rope is not None:
+            q, k = rotate(q, rope), rotate(k, rope)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, heads, N, d)
+        if x.is_cpu and x.shape[1] <= 256:  # here, written out is faster than torch's fused kernel
+            x = (q / math.sqrt(q.shape[-1]) @ k.mT).softmax(dim=-1) @ v
+        else:
+            x = F.scaled_dot_product_attention(q, k, v)
+        return self.out(x.transpose(1, 2).flatten(2))
+
+    def mlp(self, x: Tensor) -> Tensor:
+        if self.gated:
+            gate, value = self.up(x).chunk(2, dim=-1)
+            return self.down(F.silu(gate) * value)
+        return self.down(F.gelu(self.up(x)))
+
+
+def linear(inputs: int, outputs: int, std: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.trunc_normal_(layer.weight, std=std)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def rope_table(where: Tensor, channels: int, config: Config) -> Tensor:
+    """3D RoPE: (B, N, 3) positions to the (2, B, N, 1, channels) cosines and sines of `rotate`.
+
+    Channel i of a head's first half and channel i of its second half are a point in a plane. A third
+    of the planes turn with time, a third with the row and a third with the column, each at its own
+    frequency. A query and a key then meet at an angle that depends only on their distance.
+    """
+    planes = channels // 6  # for each axis; those left over stand still
+    i = torch.arange(planes, device=where.device)
+    halves = [i, i]
+    if config.positions == "rope-vjepa2":
+        # V-JEPA 2 turns a plane's two channels at different frequencies. That is no longer a
+        # rotation, but the released weights were trained with it.
+        halves = [2 * i % planes, (2 * i + 1) % planes]
+    frequencies = config.theta ** (-torch.stack(halves) / planes)  # (2, planes)
+    angles = (where[:, :, None, :, None] * frequencies[:, None]).flatten(-2)  # (B, N, 2, 3 planes)
+    first, second = F.pad(angles, (0, channels // 2 - 3 * planes)).chunk(2, dim=2)
+    angles = torch.cat([-first, second], dim=-1)
+    return torch.stack([angles.cos(), angles.sin()])
+
+
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
+    """Each plane's (a, b) becomes (a cos - b sin, b cos + a sin). The table holds the sign."""
+    cos, sin = rope
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin)
+
+
+def sincos(where: Tensor, width: int) -> Tensor:
+    """V-JEPA 1's positions, which are added to the tokens: sines, then cosines, for each axis."""
+    count = math.ceil(width / 6)
+    angles = where[..., None] * 10_000 ** (-torch.arange(count, device=where.device) / count)
+    return torch.cat([angles.sin(), angles.cos()], dim=-1).flatten(-2)[..., :width]
+
+
+FORMAT = 1
+PARTS = ("encoder", "target_encoder", "predictor")
+
+
+def save(net: VJEPA, path: Path, **resuming: Any) -> None:
+    """Write a checkpoint. Whatever happens, `path` holds the whole old one or the whole new one."""
+    weights = {part: getattr(net, part).state_dict() for part in PARTS}
+    partial = path.with_name(path.name + ".partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            torch.save({"format": FORMAT, "config": asdict(net.config), **weights, **resuming}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        partial.unlink(missing_ok=True)
+        cause = error.__context__ or error  # torch wraps a full disk in an error of its own
+        raise BadInput(f"{path}: not written ({cause}); any earlier one is intact") from error
+
+
+def load(path: Path) -> tuple[VJEPA, dict[str, Any]]:
+    """The model, and the whole checkpoint. It is mapped, so what goes unused is never read."""
+    way_out = "train one with train.py, or convert released weights with `python -m extras.convert`"
+    if not path.is_file():
+        raise BadInput(f"{path}: no such checkpoint; {way_out}")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise BadInput(f"{path}: cut short, or not a checkpoint; {way_out}") from error
+    if not isinstance(checkpoint, dict) or "format" not in checkpoint:
+        raise BadInput(f"{path}: not a peekaboo checkpoint; {way_out}")
+    if checkpoint["format"] != FORMAT:
+        raise BadInput(f"{path}: format {checkpoint['format']} is unknown here; update peekaboo")
+    return assemble(checkpoint, path), checkpoint
+
+
+def assemble(checkpoint: dict[str, Any], source: Path | str) -> VJEPA:
+    """Build a model around given weights, strictly: a missing, extra or misshapen one is an error."""
+    try:
+        with torch.device("meta"):  # no time or memory spent on weights about to be replaced
+            net = VJEPA(Config(**checkpoint["config"]))
+        for part in PARTS:
+            getattr(net, part).load_state_dict(checkpoint[part], assign=True)
+    except (KeyError, TypeError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise BadInput(f"{source}: incomplete or misshapen ({cause}); get a new copy") from error
+    return net
+
+
+def fingerprint(net: VJEPA) -> str:
+    """A short name for exactly these weights."""
+    digest = hashlib.sha256(repr(net.config).encode())
+    for tensor in net.state_dict().values():
+        digest.update(tensor.contiguous().numpy().data)
+    return digest.hexdigest()[:16]

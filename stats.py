@@ -1,0 +1,245 @@
+"""Is the model more surprised by the impossible? Scores in; accuracy, intervals and tests out.
+
+    python stats.py runs/L/intphys.jsonl                      # one model, in full
+    python stats.py runs/toy/toy*.jsonl                       # several, side by side
+    python stats.py seed*/toy.jsonl --vs untrained*.jsonl     # is the first side better?
+
+It writes every number to stats.json, and draws stats.png. docs/statistics.md explains them.
+"""
+
+import argparse
+import json
+import math
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.stats
+
+import data
+from data import BadInput, printout, scores
+from data.scores import AVG, IMPOSSIBLE, LOWEST, MAX, POSSIBLE, Pairs
+
+DRAWS = 2000
+Groups = list[np.ndarray]  # a row of a table: the indices of each group's pairs
+Result = dict[str, Any]
+
+
+def resample(pairs: Pairs) -> np.ndarray:
+    """A weight for each pair in each bootstrap draw: (pairs, 1 + DRAWS). Draw 0 is the data as it is.
+
+    Pairs of one scene share frames, so they are one piece of evidence and get one weight. Weights are
+    exponential (the Bayesian bootstrap) rather than counts, so no draw ever loses a whole group.
+    """
+    scenes, scene_of = np.unique(pairs.column("scene"), return_inverse=True)
+    weights = np.random.default_rng(0).standard_exponential((len(scenes), 1 + DRAWS))
+    weights[:, 0] = 1
+    return weights[scene_of]
+
+
+def accuracy(wins: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """In each draw, the share of pairs whose impossible video is the more surprising."""
+    return wins @ weights / weights.sum(axis=0)
+
+
+def auroc(possible: np.ndarray, impossible: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """In each draw, the chance that any impossible video is more surprising than any possible one."""
+    order = possible.argsort()
+    below = np.zeros((len(order) + 1, weights.shape[1]))
+    np.cumsum(weights[order], axis=0, out=below[1:])
+    under = below[np.searchsorted(possible[order], impossible, "left")]
+    up_to = below[np.searchsorted(possible[order], impossible, "right")]
+    return (weights * (under + up_to)).sum(axis=0) / 2 / below[-1] ** 2  # a tie counts half
+
+
+def estimate(by_group: list[np.ndarray], scenes: int) -> Result:
+    """The mean over groups in percent, and its 95% interval.
+
+    A plain bootstrap of a perfect score gives [100, 100]. So the lower bound allows for one more scene
+    that is all wrong, and the upper for one all right. For coin flips, that is Clopper and Pearson's.
+    """
+    value, *draws = 100 * np.mean(by_group, axis=0)
+    unseen = np.random.default_rng(1).beta(1, scenes, DRAWS)  # that scene's share of each draw
+    seen = (1 - unseen) * draws
+    low, high = np.quantile(seen, 0.025), np.quantile(seen + 100 * unseen, 0.975)
+    return {"value": value, "low": min(low, value), "high": max(high, value)}
+
+
+def papers_accuracy(pairs: Pairs, groups: Groups) -> float:
+    """The paper's protocol: ties are wrong, and each group gets the context that is best on itself."""
+    options = [pairs.wins(AVG, context, tie=0) for context in range(pairs.values.shape[-1])]
+    return 100 * float(np.mean([max(wins[group].mean() for wins in options) for group in groups]))
+
+
+PROTOCOLS: dict[str, Callable[[Pairs, Groups], float]] = {"headline": Pairs.accuracy, "paper": papers_accuracy}
+
+
+def analyse(pairs: Pairs) -> Result:
+    """Everything about one file, for each row of its tables."""
+    weights, scenes, known = resample(pairs), pairs.column("scene"), {}
+
+    def draws(group: np.ndarray, how: int) -> tuple[np.ndarray, np.ndarray]:
+        if (key := (group.tobytes(), how)) not in known:  # a group stands in several rows
+            possible, impossible = pairs.values[group, :, how, LOWEST].T
+            mine = weights[group]
+            known[key] = accuracy(pairs.wins(how)[group], mine), auroc(possible, impossible, mine)
+        return known[key]
+
+    rows = {}
+    for name, groups in pairs.subsets().items():
+        members = np.concatenate(groups)
+        row: Result = {"pairs": len(members), "scenes": len(set(scenes[members]))}
+        for how, word in [(AVG, "avg"), (MAX, "max")]:
+            accuracies, aurocs = zip(*(draws(group, how) for group in groups))
+            surprise = pairs.values[members, :, how, LOWEST]
+            row[word] = {
+                "accuracy": estimate(list(accuracies), row["scenes"]),
+                "auroc": estimate(list(aurocs), row["scenes"]),
+                "relative_surprise": above_zero(surprise[:, IMPOSSIBLE] - surprise[:, POSSIBLE]),
+                "single_videos": welch(surprise[:, IMPOSSIBLE], surprise[:, POSSIBLE]),
+            }
+        row["paper"] = papers_accuracy(pairs, groups)
+        row["by_context"] = {c: pairs.accuracy(groups, i) for i, c in enumerate(pairs.contexts)}
+        if name.endswith(", uncut"):  # InfLevel, relabelled (the paper's section 5)
+            row["relabelled"] = row["by_context"][max(pairs.contexts)]
+        rows[name] = row
+    return {"extent": pairs.extent(), "rows": rows}
+
+
+def varies(values: np.ndarray) -> bool:
+    return bool(np.ptp(values) > 1e-12 * np.abs(values).max())  # by more than rounding
+
+
+def above_zero(values: np.ndarray) -> Result:
+    """The one-sided, one-sample t-test."""
+    mean, df = values.mean(), len(values) - 1
+    if not varies(values):
+        return {"mean": mean, "note": "no variance"}
+    sd = values.std(ddof=1)
+    t = mean / sd * math.sqrt(len(values))
+    return {"mean": mean, "sd": sd, "t": t, "df": df, "p": scipy.stats.t.sf(t, df)}
+
+
+def welch(a: np.ndarray, b: np.ndarray) -> Result:
+    """Is the mean of `a` above that of `b`? Welch's one-sided test, and Hedges' g for the size.
+
+    A side that does not vary, such as a lone file, stands as a fixed value to test the other against.
+    """
+    sizes, means = np.array([len(a), len(b)]), [a.mean(), b.mean()]
+    variances = np.array([side.var(ddof=1) if varies(side) else 0.0 for side in (a, b)])
+    result: Result = {"means": means, "sds": np.sqrt(variances).tolist()}
+    if not variances.any():
+        return result | {"note": "no variance on either side"}
+    if not variances.all():
+        result["note"] = f"no variance on the {'second' if variances[0] else 'first'} side"
+    errors, n = variances / sizes, sizes.sum()
+    t = (means[0] - means[1]) / math.sqrt(errors.sum())
+    df = errors.sum() ** 2 / (errors**2 / np.maximum(sizes - 1, 1)).sum()
+    pooled = math.sqrt(variances @ (sizes - 1) / (n - 2))
+    g = (means[0] - means[1]) / pooled * (1 - 3 / (4 * n - 9))
+    margin = 1.96 * math.sqrt(n / sizes.prod() + g**2 / (2 * n))
+    effect = {"value": g, "low": g - margin, "high": g + margin}
+    return result | {"t": t, "df": df, "p": scipy.stats.t.sf(t, df), "g": effect}
+
+
+def paired(a: Pairs, b: Pairs, groups: Groups, weights: np.ndarray) -> Result:
+    """The difference between two files' accuracies, with the same scenes drawn for both."""
+    gains = a.wins() - b.wins()
+    value, *draws = 100 * np.mean([accuracy(gains[g], weights[g]) for g in groups], axis=0)
+    result: Result = {"means": [a.accuracy(groups), b.accuracy(groups)]}
+    if np.ptp(draws) < 1e-9:
+        return result | {"difference": {"value": value}, "note": "no variance between scenes"}
+    low, high = np.quantile(draws, [0.025, 0.975])
+    p = (1 + np.sum(np.array(draws) <= 0)) / (1 + DRAWS)
+    return result | {"difference": {"value": value, "low": low, "high": high}, "p": p}
+
+
+def compare(first: list[Pairs], second: list[Pairs]) -> Result:
+    """Is the first side more accurate than the second, on the pairs that every file has?"""
+    covered = [pairs.videos for pairs in first + second]
+    common, every = set.intersection(*covered), set.union(*covered)
+    if not common:
+        raise BadInput("the files cover different videos, with no pair in common; --vs needs one set")
+    first, second = ([pairs.only(common) for pairs in side] for side in (first, second))
+    result: Result = {"files": [len(first), len(second)], "pairs": len(common)}
+    if common != every:
+        result["note"] = (
+            f"The files cover different videos: only {len(common):,} of their {len(every):,} pairs "
+            "are in all of them, and only those are compared."
+        )
+    rows = first[0].subsets()
+    if len(first) == len(second) == 1:
+        weights = resample(first[0])
+        return result | {"paired": {n: paired(first[0], second[0], rows[n], weights) for n in rows}}
+    for protocol, measure in PROTOCOLS.items():
+        result[protocol] = {
+            name: welch(*(np.array([measure(p, groups) for p in side]) for side in (first, second)))
+            for name, groups in rows.items()
+        }
+    return result
+
+
+def draw(files: dict[str, Result], sides: dict[str, list[str]], path: Path) -> None:
+    """The headline accuracy of each property: a file's with its interval, or a side's file by file."""
+    from matplotlib.figure import Figure  # slow to import, so only when all else has gone well
+
+    names = printout.main_rows([result["rows"] for result in files.values()])
+    figure = Figure(figsize=(9, 1.2 + len(names) * (0.2 + 0.06 * len(sides))), layout="constrained")
+    plot, marks = figure.subplots(), {}
+    for i, (label, side) in enumerate(sides.items()):
+        for rows in (files[file]["rows"] for file in side):
+            shown = [(y, rows[name]["avg"]["accuracy"]) for y, name in enumerate(names) if name in rows]
+            y, value, low, high = np.array([(y, e["value"], e["low"], e["high"]) for y, e in shown]).T
+            y += 0.7 * ((i + 0.5) / len(sides) - 0.5)
+            [marks[label]] = plot.plot(value, y, "o", color=f"C{i}", markersize=5, clip_on=False)
+            if len(side) == 1:
+                plot.hlines(y, low, high, color=f"C{i}")
+    plot.axvline(50, color="grey", linestyle="--", linewidth=1)
+    plot.set_yticks(range(len(names)), names, parse_math=False)
+    plot.set(xlim=(0, 100), ylim=(len(names) - 0.5, -0.5), xlabel="pair accuracy, % (chance is 50)")
+    plot.spines[["top", "right"]].set_visible(False)
+    legend = figure.legend(marks.values(), marks, loc="outside upper center", ncols=3, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    figure.savefig(path, dpi=130)
+
+
+def main() -> None:
+    args = parse()
+    pairs = {path: scores.pair_up(scores.read(Path(path)), path) for path in args.scores + args.vs}
+    files = {path: analyse(one) for path, one in pairs.items()}
+    results: Result = {"files": files}
+    if args.vs:
+        results["comparison"] = compare(*([pairs[p] for p in side] for side in (args.scores, args.vs)))
+        sides = {printout.side_name(side): side for side in (args.scores, args.vs)}
+        printout.comparison(results["comparison"], *sides)
+    else:
+        sides = {name: [path] for path, name in printout.short_names(list(files)).items()}
+        printout.files(files, {path: one.videos for path, one in pairs.items()})
+
+    first, command = Path(args.scores[0]), repr([args.scores, args.vs]).encode()
+    suffix = f"-{zlib.crc32(command):08x}" if len(files) > 1 else ""
+    out = args.out or first.with_name(f"{first.stem}-stats{suffix}")
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "stats.json").write_text(json.dumps(results, indent=1, allow_nan=False))
+    draw(files, sides, out / "stats.png")
+    print(f"Wrote {out / 'stats.json'} and {out / 'stats.png'}")
+
+
+def parse() -> argparse.Namespace:
+    parser = data.Parser(__doc__)
+    add = parser.add_argument
+    add("scores", nargs="+", help="scores files, from surprise.py or from any other model")
+    add("--vs", nargs="+", default=[], help="scores files to test the first ones against")
+    add("--out", type=Path, help="a folder for stats.json and stats.png (default: beside the scores)")
+    args = parser.parse_args()
+    real = [Path(path).resolve() for path in args.scores + args.vs]
+    if twice := [path for path in real if real.count(path) > 1]:
+        raise BadInput(f"{twice[0]}: is named twice, and would count twice; name it once")
+    return args
+
+
+if __name__ == "__main__":
+    data.run(main)

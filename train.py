@@ -1,0 +1,201 @@
+"""Train a V-JEPA: videos in, checkpoint out.
+
+    python train.py                                          # the toy model, in the toy world
+    torchrun --nproc-per-node gpu train.py --size L --data kinetics/ howto100m.txt    # the paper's
+
+Stop it whenever you like. The same command goes on from where it was, on any number of devices.
+"""
+
+import argparse
+import math
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+import data
+import masks
+import model
+from data import BadInput, clips, ranks
+from data.runs import Run
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a model is trained. The defaults are the paper's (Table S1)."""
+
+    steps: int = 90_000
+    batch: int = 3072
+    mask: str = "block"
+    warmup: float = 12_000 / 90_000  # as a share of the steps
+    stretch: float = 1.25  # the schedules are planned for more steps than are taken
+    start_lr: float = 2e-4
+    peak_lr: float = 6.25e-4
+    final_lr: float = 1e-6
+    start_decay: float = 0.04
+    final_decay: float = 0.4
+    start_momentum: float = 0.998
+    final_momentum: float = 1.0
+    muon: bool = False  # Muon in place of AdamW, for the matrices inside the blocks
+
+
+PAPER = Recipe()
+TOY = Recipe(
+    steps=3000,
+    batch=24,
+    mask="future",
+    warmup=0.05,
+    stretch=1.0,
+    peak_lr=4e-3,
+    final_decay=0.04,
+    start_momentum=0.99,
+    final_momentum=0.99,
+    muon=True,
+)
+MICRO_BATCH = {"B": 8, "L": 4, "H": 2}  # about 24 GB; a toy takes a whole group at once
+
+
+def schedule(recipe: Recipe, step: int) -> tuple[float, float, float]:
+    """The learning rate, the weight decay and the EMA's momentum at a step."""
+
+    def line(start: float, end: float, progress: float) -> float:
+        return start + (end - start) * progress
+
+    def cosine(start: float, end: float, progress: float) -> float:
+        return line(start, end, (1 - math.cos(math.pi * progress)) / 2)
+
+    warmup, planned = recipe.warmup * recipe.steps, recipe.stretch * recipe.steps
+    if step < warmup:
+        lr = line(recipe.start_lr, recipe.peak_lr, step / warmup)
+    else:
+        lr = cosine(recipe.peak_lr, recipe.final_lr, (step - warmup) / (planned - warmup))
+    decay = cosine(recipe.start_decay, recipe.final_decay, step / planned)
+    momentum = line(recipe.start_momentum, recipe.final_momentum, step / planned)
+    return lr, decay, momentum
+
+
+def train(run: Run, recipe: Recipe, batches: clips.Loader, device: torch.device, dtype: torch.dtype) -> None:
+    net = run.net
+    shared = DistributedDataParallel(net) if ranks.COUNT > 1 else None
+    for step in range(run.step, recipe.steps):
+        lr, decay, momentum = schedule(recipe, step)
+
+        # The gradient of the whole batch, added up over micro-batches and averaged over processes.
+        loss = torch.zeros((), device=device)
+        for i in range(1, batches.per_step + 1):
+            videos, drawn = run.check(next(batches), i, batches.per_step).to(device)
+            with shared.no_sync() if shared and i < batches.per_step else nullcontext():
+                with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+                    errors, targets = (shared or net)(videos, drawn)
+                part = errors.mean() / batches.per_step  # S1
+                part.backward()
+            loss += part.detach()
+            run.watch(targets)
+
+        limit = 10.0 if step > recipe.warmup * recipe.steps else math.inf
+        norms = [nn.utils.clip_grad_norm_(m.parameters(), limit) for m in (net.encoder, net.predictor)]
+        mean_loss = sum(ranks.gather(loss.item())) / ranks.COUNT
+        if not math.isfinite(mean_loss + sum(norms)):
+            raise BadInput(f"step {step}: the loss is not finite; {run.path} is left as it was")
+
+        for optimizer in run.optimizers:
+            for group in optimizer.param_groups:
+                group.update(lr=lr, weight_decay=decay if group["decays"] else 0.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        net.update_target(momentum)
+        run.finish_step(mean_loss, lr=lr, weight_decay=decay, momentum=momentum)
+
+
+def optimizers_for(net: model.VJEPA, recipe: Recipe) -> list[Optimizer]:
+    """Biases and norms do not decay. The schedule sets the rates, before each step."""
+    learned = [(name, p) for name, p in net.named_parameters() if p.requires_grad]
+    vectors = [p for _, p in learned if p.ndim == 1]
+    inner = [p for name, p in learned if p.ndim == 2 and ".blocks." in name]
+    outer = [p for name, p in learned if p.ndim == 2 and ".blocks." not in name]
+    matrices = outer if recipe.muon else outer + inner
+    groups = [{"params": matrices, "decays": True}, {"params": vectors, "decays": False}]
+    optimizers: list[Optimizer] = [torch.optim.AdamW(groups, fused=True)]
+    if recipe.muon:
+        groups = [{"params": inner, "decays": True}]
+        optimizers.append(torch.optim.Muon(groups, adjust_lr_fn="match_rms_adamw"))
+    return optimizers
+
+
+def best_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "mps":
+        native = torch.backends.mps.is_macos_or_newer(14, 0)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def share_of(batch: int) -> range:
+    """Which clips of every batch fall to this process."""
+    each, left = divmod(batch, ranks.COUNT)
+    if left:
+        nearest = " or ".join(str(n * ranks.COUNT) for n in (each, each + 1) if n)
+        raise BadInput(f"{ranks.COUNT} processes cannot share a batch of {batch}; use --batch {nearest}")
+    return range(ranks.RANK * each, (ranks.RANK + 1) * each)
+
+
+def main() -> None:
+    args = parse()
+    config = replace(model.SIZES[args.size], target=args.target)
+    given = {name: getattr(args, name) for name in ("steps", "batch", "mask")}
+    recipe = replace(TOY if config.is_toy else PAPER, **{k: v for k, v in given.items() if v})
+    parts = clips.split(share_of(recipe.batch), args.micro_batch or MICRO_BATCH.get(args.size, 24))
+    source = clips.source(config, args.data, args.video_fraction, args.frame_fraction, args.clips)
+
+    device = ranks.join(patience=timedelta(hours=1))
+    dtype = getattr(torch, args.dtype) if args.dtype else best_dtype(device)
+    ranks.say(f"Training size {args.size} on {source.name}: {ranks.COUNT} x {device.type}, {dtype}")
+    torch.manual_seed(args.seed)
+    try:
+        net = model.VJEPA(config).to(device)
+        settings = {**asdict(config), **asdict(recipe), "seed": args.seed, "data": source.name}
+        run = Run(args.out or Path("runs", args.size), settings, net, optimizers_for(net, recipe))
+        steps = range(run.step, recipe.steps)
+        batches = clips.Loader(source, recipe.mask, args.seed, steps, parts, args.workers)
+        train(run, recipe, batches, device, dtype)
+    except RuntimeError as error:
+        if "out of memory" in str(error) or "can't allocate memory" in str(error):
+            advice = f"lower --micro-batch (now {len(parts[0])}); the result stays the same"
+            raise BadInput(f"out of memory: {advice}") from error
+        raise
+    skipped = f"; {len(run.skipped)} unusable files were skipped" if run.skipped else ""
+    ranks.say(f"Trained: {run.path}{skipped}")
+
+
+def parse() -> argparse.Namespace:
+    parser = data.Parser(__doc__)
+    add, count = parser.add_argument, data.whole(1)
+    add("--size", choices=model.SIZES, default="toy", help="the model, and with it the recipe")
+    add("--data", nargs="+", default=["toy"], help="folders of videos, and lists of paths")
+    add("--out", type=Path, help="the run's folder (default: runs/SIZE)")
+    add("--steps", type=count, help="also scales the warm-up and every schedule")
+    add("--batch", type=count, help="clips in a step, over all processes")
+    add("--seed", type=data.whole(0), default=0)
+    add = parser.add_argument_group("the paper's ablations").add_argument
+    add("--mask", choices=masks.KINDS, help="default: block, or future for a toy")
+    add("--target", choices=["latent", "pixels"], default="latent", help="what is predicted")
+    add("--video-fraction", type=float, default=1.0, help="use this share of the videos")
+    add("--frame-fraction", type=float, default=1.0, help="use this share of each, its middle")
+    add("--clips", type=data.whole(1, 10**6), help="use only this many clips of the toy world")
+    add = parser.add_argument_group("the hardware; these may change when a run goes on").add_argument
+    add("--micro-batch", type=count, help="clips on a device at once, 24 at most")
+    add("--workers", type=data.whole(0, 256), help="decoding processes (default: one a core)")
+    add("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where it is native")
+    return parser.parse_args()
+
+
+if __name__ == "__main__":
+    data.run(main)
