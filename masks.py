@@ -69,8 +69,8 @@ def scattered(grid: Grid, rng: Generator) -> np.ndarray:
 
 def blocks(grid: Grid, count: int, scale: float, causal: bool, rng: Generator) -> Mask:
     """Hide `count` rectangles, each `scale` of the frame. Clips share their size, not their places."""
-    if grid.rows * grid.columns < 2:
-        raise ValueError("block masks need more than one token in a frame")
+    if grid.rows * grid.columns < 4:  # no room for rectangles
+        return stack([scattered(grid, rng) for _ in range(GROUP)])
     area, aspect = int(scale * grid.rows * grid.columns), rng.uniform(0.75, 1.5)
     height = min(max(round(math.sqrt(area * aspect)), 1), grid.rows)
     width = min(max(round(math.sqrt(area / aspect)), 1), grid.columns)

@@ -272,7 +272,7 @@ def save(net: VJEPA, path: Path, **resuming: Any) -> None:
         partial.replace(path)
     except (OSError, RuntimeError) as error:
         partial.unlink(missing_ok=True)
-        cause = error.__context__ or error  # torch wraps a full disk in an error of its own
+        cause = error if isinstance(error, OSError) else "is the disk full?"  # torch does not say
         raise BadInput(f"{path}: not written ({cause}); any earlier one is intact") from error
 
 

@@ -73,7 +73,10 @@ def papers_accuracy(pairs: Pairs, groups: Groups) -> float:
     return 100 * float(np.mean([max(wins[group].mean() for wins in options) for group in groups]))
 
 
-PROTOCOLS: dict[str, Callable[[Pairs, Groups], float]] = {"headline": Pairs.accuracy, "paper": papers_accuracy}
+PROTOCOLS: dict[str, Callable[[Pairs, Groups], float]] = {
+    "headline": Pairs.accuracy,
+    "paper": papers_accuracy,
+}
 
 
 def analyse(pairs: Pairs) -> Result:

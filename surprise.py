@@ -69,7 +69,8 @@ def score(
     """The surprise curves of a scene's videos. Only one batch of windows is held at a time."""
     contexts = protocol.contexts
     lines: list[Line] = [
-        {"contexts": contexts, "starts": [], "spans": [], "surprise": [[] for _ in contexts]} for _ in videos
+        {"contexts": list(contexts), "starts": [], "spans": [], "surprise": [[] for _ in contexts]}
+        for _ in videos
     ]
     stream = ((i, *window) for i, video in enumerate(videos) for window in windows(video, protocol))
     while taken := list(itertools.islice(stream, batch)):

@@ -49,9 +49,9 @@ TOY = Recipe(
     steps=3000,
     batch=24,
     mask="future",
-    warmup=0.05,
+    warmup=0.03,
     stretch=1.0,
-    peak_lr=4e-3,
+    peak_lr=7e-3,
     final_decay=0.04,
     start_momentum=0.99,
     final_momentum=0.99,
@@ -159,18 +159,13 @@ def main() -> None:
     dtype = getattr(torch, args.dtype) if args.dtype else best_dtype(device)
     ranks.say(f"Training size {args.size} on {source.name}: {ranks.COUNT} x {device.type}, {dtype}")
     torch.manual_seed(args.seed)
-    try:
-        net = model.VJEPA(config).to(device)
-        settings = {**asdict(config), **asdict(recipe), "seed": args.seed, "data": source.name}
-        run = Run(args.out or Path("runs", args.size), settings, net, optimizers_for(net, recipe))
-        steps = range(run.step, recipe.steps)
-        batches = clips.Loader(source, recipe.mask, args.seed, steps, parts, args.workers)
+    net = model.VJEPA(config).to(device)
+    settings = {**asdict(config), **asdict(recipe), "seed": args.seed, "data": source.name}
+    with Run(args.out or Path("runs", args.size), settings, net, optimizers_for(net, recipe)) as run:
+        batches = clips.Loader(
+            source, recipe.mask, args.seed, range(run.step, recipe.steps), parts, args.workers
+        )
         train(run, recipe, batches, device, dtype)
-    except RuntimeError as error:
-        if "out of memory" in str(error) or "can't allocate memory" in str(error):
-            advice = f"lower --micro-batch (now {len(parts[0])}); the result stays the same"
-            raise BadInput(f"out of memory: {advice}") from error
-        raise
     skipped = f"; {len(run.skipped)} unusable files were skipped" if run.skipped else ""
     ranks.say(f"Trained: {run.path}{skipped}")
 

@@ -11,6 +11,7 @@ from data import BadInput, video
 from data.footage import Video, labelled
 
 SIDES = ("possible", "impossible")
+NOTES = (".txt", ".md", ".json", ".csv", ".srt")  # may lie among the pairs; anything else must be a video
 
 
 def videos(paths: list[Path]) -> list[Video]:
@@ -61,6 +62,8 @@ def by_name(folder: Path) -> dict[str, Path]:
     """Partners share a name, but need not share a format."""
     found: dict[str, Path] = {}
     for path in video.entries(folder):
+        if path.suffix.lower() in NOTES:
+            continue
         name = path.name if path.is_dir() else path.stem
         if found.setdefault(name, path) != path:
             raise BadInput(f"{path}: has the same name as {found[name]}; rename one")

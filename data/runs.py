@@ -2,12 +2,13 @@
 
 import json
 import math
+import re
 import signal
 import sys
 import time
 from collections import deque
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -29,7 +30,7 @@ class Run:
     ) -> None:
         self.path, self.log_path = out / "checkpoint.pt", out / "log.jsonl"
         self.settings, self.net, self.optimizers = settings, net, optimizers
-        self.step, self.steps = 0, settings["steps"]
+        self.step, self.steps, self.micro_batch = 0, settings["steps"], 0
         self.skipped: set[str] = set()
         if self.path.exists():
             self.resume()
@@ -46,6 +47,20 @@ class Run:
         self.bar = tqdm(initial=self.step, total=self.steps, unit="step", miniters=0, disable=not ranks.FIRST)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(self, "interrupted", True))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Put the two accidents of long runs into words. torch raises both as a plain RuntimeError."""
+        self.bar.close()
+        text = str(error) if isinstance(error, RuntimeError) else ""
+        if re.search("out of memory|can't allocate memory", text):
+            advice = f"lower --micro-batch (now {self.micro_batch}), which does not change the result"
+            raise BadInput(f"out of memory; {advice}") from error
+        if re.search("Connection (closed|reset) by peer|Broken pipe", text):
+            self.save()
+            raise BadInput(f"lost another process at step {self.step}; start all of them again to go on")
 
     def resume(self) -> None:
         saved, checkpoint = model.load(self.path)
@@ -67,7 +82,7 @@ class Run:
             file.truncate(sum(map(len, kept)))
 
     def save(self) -> None:
-        if ranks.FIRST:
+        if ranks.FIRST and self.step:
             states = [optimizer.state_dict() for optimizer in self.optimizers]
             books = dict(step=self.step, settings=self.settings, skipped=sorted(self.skipped))
             model.save(self.net, self.path, optimizers=states, **books)
@@ -86,6 +101,7 @@ class Run:
             for path in sorted(skipped.keys() - self.skipped):
                 self.skipped.add(path)
                 self.warn(f"skipping {skipped[path]}")
+        self.micro_batch = len(batch.masks[0].seen)
         if parts > 1:
             self.bar.set_description(f"micro-batch {part}/{parts}", refresh=False)
             self.bar.update(0)
@@ -93,9 +109,7 @@ class Run:
 
     def stop(self, reason: str) -> None:
         """Leave in mid-step. The weights are still those of the last whole step."""
-        self.bar.close()
-        if self.step:
-            self.save()
+        self.save()
         ranks.gather(None)  # torchrun would kill the first process as soon as another had left
         sys.exit(reason if ranks.FIRST else 1)
 
@@ -113,8 +127,6 @@ class Run:
             self.log(values)
         if self.done or time.monotonic() - self.saved_at > SAVE_EVERY:
             self.save()
-        if self.done:
-            self.bar.close()
 
     @property
     def done(self) -> bool:

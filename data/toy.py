@@ -33,58 +33,68 @@ def draw(rng: Generator, count: int) -> np.ndarray:
 
     shelves["x"], shelves["y"], shelves["w"], shelves["h"] = SIDE / 2, LEVELS + 0.5, LONG, 0.5
     ending = rng.uniform(8, 24, (count, 2)) + rng.choice([-LONG, LONG], (count, 2))
-    shelves["x"][:, :2] = np.where(rng.random((count, 2)) < 0.6, SIDE / 2, sometimes(0.7, ending))
-    wall["x"], wall["w"], wall["h"] = sometimes(0.4, rng.uniform(6, 26, count)), 1, 4.75
+    shelves["x"][:, :2] = np.where(rng.random((count, 2)) < 0.4, SIDE / 2, sometimes(0.6, ending))
+    wall["x"], wall["w"], wall["h"] = sometimes(0.7, rng.uniform(6, 26, count)), 1, 4.75
     wall["y"] = rng.choice(LEVELS, count) - wall["h"]
-    screen["x"], screen["w"], screen["h"] = sometimes(0.6, rng.uniform(12, 20, count)), 6, LONG
+    screen["x"], screen["w"], screen["h"] = sometimes(0.5, rng.uniform(12, 20, count)), 6, LONG
 
     objects["w"] = objects["h"] = rng.uniform(3.5, 4, each)
     objects["shape"], objects["hue"] = rng.choice([DIAMOND, BALL, SQUARE], each), rng.random(each)
-    speed = rng.choice([-1, 0, 1], each, p=[0.45, 0.1, 0.45]) * rng.uniform(1.3, 1.9, each)
+    speed = rng.choice([-1, 0, 1], each, p=[0.425, 0.15, 0.425]) * rng.uniform(1.3, 1.9, each)
     objects["vx"], objects["x"] = speed, sometimes(0.9, rng.uniform(6, 26, each) - 7 * speed)
     level = np.column_stack([np.tile([0, 1, 2], (count, 1)), rng.integers(3, size=count)])
     objects["y"] = LEVELS[level] - objects["h"]
-    objects["y"][:, 0] -= (rng.random(count) < 0.3) * rng.uniform(0, 10, count)  # dropped
+    objects["y"][:, 0] -= (rng.random(count) < 0.5) * rng.uniform(0, 10, count)  # dropped
 
-    solids = world[:, SOLIDS]
-    crowded = (gaps(solids, "x", "w") < 0) & (gaps(solids, "y", "h") < -0.01)
-    crowded &= np.tri(4, 8, -1, dtype=bool) | (np.arange(8) >= 4)  # of two objects, the first stays
+    crowded = overlap(world[:, SOLIDS], "x", "w") & overlap(world[:, SOLIDS], "y", "h")
+    crowded[:, :, OBJECTS] &= np.tri(4, dtype=bool)  # of two objects in one place, the first stays
     objects["x"][crowded.any(-1)] = AWAY
     return world
-
-
-def gaps(solids: np.ndarray, centre: str, half: str) -> np.ndarray:
-    """The room between each object and each solid along one axis: (count, 4, 8)."""
-    c, h = solids[centre], solids[half]
-    return np.abs(c[:, None] - c[:, OBJECTS, None]) - h[:, None] - h[:, OBJECTS, None]
 
 
 def simulate(world: np.ndarray, frames: int) -> np.ndarray:
     """The laws of physics. Gives the true state of every body in every frame: (count, frames, 9)."""
     world = world.copy()
-    solids = world[:, SOLIDS]
-    x, y, vx, vy = (solids[name] for name in ("x", "y", "vx", "vy"))
     history = np.empty((len(world), frames, 9), BODY)
     for frame in range(frames):
         history[:, frame] = world
-
-        # Sideways, an object keeps its speed until it meets something. It then takes the other's
-        # velocity if that is an object (they weigh the same), and turns back if it is not.
-        closing = (vx[:, OBJECTS, None] - vx[:, None]) * np.sign(x[:, None] - x[:, OBJECTS, None])
-        on_course = (closing > 0) & (gaps(solids, "y", "h") < -0.01)
-        when = np.where(on_course, gaps(solids, "x", "w") / np.maximum(closing, 1e-6), np.inf)
-        other, before = when.argmin(-1), when.min(-1).clip(0, 1)
-        after = np.where(other < 4, np.take_along_axis(vx, other, 1), -vx[:, OBJECTS])
-        after = np.where(before < 1, after, vx[:, OBJECTS])
-        x[:, OBJECTS] += before * vx[:, OBJECTS] + (1 - before) * after
-        vx[:, OBJECTS] = after
-
-        # Downwards, it gathers speed until it rests on something.
-        below = (y[:, None] > y[:, OBJECTS, None]) & (gaps(solids, "x", "w") < -0.01)
-        room = np.where(below, gaps(solids, "y", "h"), np.inf).min(-1).clip(0)
-        vy[:, OBJECTS] = np.minimum(vy[:, OBJECTS] + GRAVITY, room)
-        y[:, OBJECTS] += vy[:, OBJECTS]
+        slide(world[:, SOLIDS])
+        fall(world[:, SOLIDS])
     return history
+
+
+def slide(solids: np.ndarray) -> None:
+    """Objects keep their speed until they meet. Two objects swap velocities; a wall sends one back."""
+    all_x, all_vx, objects = solids["x"], solids["vx"], solids[:, OBJECTS]
+    x, vx = objects["x"].copy(), objects["vx"].copy()
+    level = overlap(solids, "y", "h")
+    closing = (vx[..., None] - all_vx[:, None]) * np.sign(all_x[:, None] - x[..., None])
+    when = np.where(level & (closing > 0), gaps(solids, "x", "w") / np.maximum(closing, 1e-6), np.inf)
+    other, before = when.argmin(-1), when.min(-1).clip(0, 1)  # the share of this frame before they touch
+    bounced = np.where(other < 4, np.take_along_axis(all_vx, other, 1), -vx)
+    objects["vx"] = np.where(before < 1, bounced, vx)
+    objects["x"] += before * vx + (1 - before) * objects["vx"]
+    for _ in range(3):  # where three things meet at once, those that would overlap wait a frame
+        objects["x"] = np.where((level & overlap(solids, "x", "w")).any(-1), x, objects["x"])
+
+
+def fall(solids: np.ndarray) -> None:
+    """Objects gather speed until they rest on something."""
+    objects = solids[:, OBJECTS]
+    below = (solids["y"][:, None] > objects["y"][..., None]) & overlap(solids, "x", "w")
+    room = np.where(below, gaps(solids, "y", "h"), np.inf).min(-1).clip(0)
+    objects["vy"] = np.minimum(objects["vy"] + GRAVITY, room)
+    objects["y"] += objects["vy"]
+
+
+def gaps(solids: np.ndarray, centre: str, half: str) -> np.ndarray:
+    """The room between each object's box and each solid's, along one axis: (count, 4, 8)."""
+    c, h = solids[centre], solids[half]
+    return np.abs(c[:, None] - c[:, OBJECTS, None]) - h[:, None] - h[:, OBJECTS, None]
+
+
+def overlap(solids: np.ndarray, centre: str, half: str) -> np.ndarray:
+    return (gaps(solids, centre, half) < -0.01) & ~np.eye(4, 8, dtype=bool)
 
 
 def render(history: np.ndarray, resolution: int) -> Tensor:

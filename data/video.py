@@ -75,8 +75,8 @@ def duration(file: InputContainer) -> float:
     """When the last frame ends. Headers are often wrong about that, so go there and look."""
     stream = file.streams.video[0]
     file.seek(2**48, stream=stream)
-    stamps = ((p.pts if p.pts is not None else p.dts, p.duration or 0) for p in file.demux(stream))
-    ends = [seconds(stream, stamp + length) for stamp, length in stamps if stamp is not None]
+    stamps = ((p.dts if file.format.name == "avi" else p.pts, p.duration) for p in file.demux(stream))
+    ends = [seconds(stream, stamp + (length or 0)) for stamp, length in stamps if stamp is not None]
     if not ends:
         raise ValueError("it is cut short")
     return max(ends)
@@ -87,10 +87,14 @@ def decode(file: InputContainer, start: float | None = None) -> Iterator[Timed]:
     stream = file.streams.video[0]
     if start is not None and stream.time_base:
         file.seek((stream.start_time or 0) + int(start / stream.time_base), stream=stream)
+    slot = -1
     for packet in file.demux(stream):
         if packet.is_corrupt:
             raise ValueError("it is cut short or damaged")
         for frame in packet.decode():
+            if file.format.name == "avi":  # it stores no times, only slots, and FFmpeg's guess is off
+                slot = slot + 1 if frame.dts is None else frame.dts - stream.codec_context.reorder_depth
+                frame.pts = slot
             yield seconds(stream, frame.pts), frame
 
 

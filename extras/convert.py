@@ -19,6 +19,7 @@ from data import BadInput
 from extras import optional
 
 Weights = dict[str, Tensor]
+SUFFIX = r"\.(pt|pth|pth\.tar|safetensors)$"
 RENAMES = {  # from the official names to ours, in this order
     r"^(module\.)?(backbone\.)?": "",
     r"^(patch_embed\.proj|predictor_embed)\.": "embed.",
@@ -143,7 +144,11 @@ def from_hub(name: str) -> Path:
 
 
 def read(source: str) -> tuple[dict[str, Weights], dict[str, int]]:
-    path = Path(source) if Path(source).exists() else from_hub(source)
+    path = Path(source)
+    if not path.exists():
+        if re.search(SUFFIX, source):
+            raise BadInput(f"{source}: no such file; check the path")
+        path = from_hub(source)
     if path.is_file() and path.suffix != ".safetensors":
         return read_official(path), {}
     folder = path if path.is_dir() else path.parent
@@ -163,7 +168,7 @@ def main() -> None:
     parser.add_argument("source", help="a Hugging Face name, its folder, or an official file")
     parser.add_argument("--out", type=Path, help="a folder for checkpoint.pt (default: runs/NAME)")
     args = parser.parse_args()
-    name = re.sub(r"\.(pt|pth|pth\.tar|safetensors)$", "", Path(args.source).absolute().name)
+    name = re.sub(SUFFIX, "", Path(args.source).absolute().name)
     path = (args.out or Path("runs", name)) / "checkpoint.pt"
     try:
         official, hints = read(args.source)

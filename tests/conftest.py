@@ -1,0 +1,122 @@
+import json
+import os
+import runpy
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import hypothesis
+import pytest
+import torch
+
+import model
+
+ROOT = Path(__file__).parents[1]
+TINY = model.Config(
+    "tiny", 24, 1, 2, predictor_heads=2, predictor_width=24, predictor_depth=1, patch=8, resolution=16
+)
+
+os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more, and subprocesses share the cores
+torch.set_num_threads(1)
+hypothesis.settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+class Outcome(NamedTuple):
+    failure: object  # what the command passed to sys.exit
+    out: str
+    err: str
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def attempt(monkeypatch, capsys):
+    """Run a command as `python` would, but in this process, which has imported torch already."""
+
+    def run(script, *args):
+        monkeypatch.setattr(sys, "argv", [script, *map(str, args)])
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        failure = None
+        try:
+            runpy.run_path(str(ROOT / script), run_name="__main__")
+        except SystemExit as stop:
+            failure = stop.code
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        return Outcome(failure, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def command(attempt):
+    """A command that must work. Gives what it printed."""
+
+    def run(*args):
+        outcome = attempt(*args)
+        assert not outcome.failure
+        return outcome.out
+
+    return run
+
+
+@pytest.fixture
+def refusal(attempt):
+    """A command that must fail, in one line. Gives that line."""
+
+    def run(*args):
+        line = attempt(*args).failure
+        assert isinstance(line, str) and line.startswith("error: ") and "\n" not in line
+        return line
+
+    return run
+
+
+@pytest.fixture
+def tiny():
+    """A very small model for real video, where surprise.py looks by default."""
+    return save_tiny(Path("runs/tiny/checkpoint.pt"))
+
+
+def save_tiny(path, seed=0, **changes):
+    torch.manual_seed(seed)
+    model.save(model.VJEPA(replace(TINY, **{"init_std": 0.2} | changes)), Path(path))
+    return Path(path)
+
+
+def launch(script, *args, torchrun=()):
+    """Start a command in a process, and a process group, of its own."""
+    launcher = ["-m", "torch.distributed.run", *map(str, torchrun)] if torchrun else []
+    words = [sys.executable, *launcher, str(ROOT / script), *map(str, args)]
+    return subprocess.Popen(
+        words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+    )
+
+
+def processes(count):
+    return ["--nproc-per-node", count, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0",
+            "--local-addr", "127.0.0.1"]  # fmt: skip
+
+
+def finish(process):
+    output = process.communicate(timeout=200)[0]
+    assert process.returncode == 0, output
+    return output
+
+
+def read_lines(path):
+    return [json.loads(row) for row in Path(path).read_text().splitlines()]
+
+
+def write_lines(path, lines):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path
