@@ -56,6 +56,7 @@ class Config:
         return Grid(frames // TUBELET, resolution // self.patch, resolution // self.patch)
 
 
+IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])  # the mean and SD of each colour
 TOY: dict[str, Any] = dict(mlp="gelu", theta=10.0, init_std=0.08, patch=10, resolution=30)
 SIZES = {
     "toy": Config("toy", 96, 2, 3, predictor_heads=3, predictor_width=96, predictor_depth=3, **TOY),
@@ -75,22 +76,23 @@ class VJEPA(nn.Module):
         self.target_encoder = copy.deepcopy(self.encoder) if latent else nn.Identity()
         self.target_encoder.requires_grad_(False)
 
-    def forward(self, clips: Tensor, masks: list[Mask], token: int | None = None) -> list[Tensor]:
-        """Each clip's prediction error under each mask, and the targets it was measured against.
+    def forward(self, clips: Tensor, masks: list[Mask], token: int | None = None) -> tuple[Tensor, Tensor]:
+        """The error under each mask for each clip, (masks, B), and the targets it was measured against.
 
         `clips` is (B, T, H, W, 3), from 0 to 255. Mask i uses mask token i, unless `token` is given.
         """
-        grid = self.config.grid(frames=clips.shape[1], resolution=clips.shape[2])
-        patches = patchify(clips, self.config.patch)  # (B, N, pixels)
-        where = grid.positions().to(clips.device)  # (1, N, 3)
+        patches, where = tokenise(clips, self.config)  # (B, N, pixels), (1, N, 3)
         targets = self.targets(patches, where)  # (B, N, D), once for all masks
         errors = []
-        for i, (seen, hidden) in enumerate(masks):
-            context = self.encoder(take(patches, seen), take(where, seen))  # (B, K, D)
-            places = take(where, torch.cat([seen, hidden], dim=1))  # (B, K + M, 3)
-            prediction = self.predictor(context, places, i if token is None else token)  # (B, M, D)
-            errors.append(self.distance(prediction, take(targets, hidden)))  # (B,)
-        return [torch.stack(errors), targets]
+        for i, mask in enumerate(masks):
+            prediction = self.predict(patches, where, mask, i if token is None else token)  # (B, M, D)
+            errors.append(self.distance(prediction, take(targets, mask.hidden)).mean(dim=1))  # (B,)
+        return torch.stack(errors), targets
+
+    def predict(self, patches: Tensor, where: Tensor, mask: Mask, token: int) -> Tensor:
+        """The encoder is handed only the tokens that it may see, so nothing else can leak."""
+        context = self.encoder(take(patches, mask.seen), take(where, mask.seen))  # (B, K, D)
+        return self.predictor(context, take(where, torch.cat(mask, dim=1)), token)  # (B, M, D)
 
     @torch.no_grad()
     def targets(self, patches: Tensor, where: Tensor) -> Tensor:
@@ -102,9 +104,9 @@ class VJEPA(nn.Module):
         return F.layer_norm(latents, latents.shape[-1:])
 
     def distance(self, prediction: Tensor, target: Tensor) -> Tensor:
-        """The loss (S1): mean absolute error. For pixels it is squared, as in VideoMAE."""
+        """The loss (S1) of each token: mean absolute error. For pixels it is squared, as in VideoMAE."""
         error = prediction.float() - target
-        return (error.square() if self.config.target == "pixels" else error.abs()).mean((1, 2))
+        return (error.square() if self.config.target == "pixels" else error.abs()).mean(dim=-1)
 
     @torch.no_grad()
     def update_target(self, momentum: float) -> None:
@@ -113,14 +115,13 @@ class VJEPA(nn.Module):
             target.lerp_(online, 1 - momentum)
 
 
-def patchify(clips: Tensor, patch: int) -> Tensor:
-    """Cut (B, T, H, W, 3) into tokens of 2 x patch x patch pixels, by time, then row, then column."""
-    B, T, H, W, _ = clips.shape
-    x = clips.reshape(B, T // TUBELET, TUBELET, H // patch, patch, W // patch, patch * 3)
-    x = x.permute(0, 1, 3, 5, 2, 4, 6).reshape(B, -1, TUBELET * patch * patch * 3)
-    imagenet = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=x.device)
-    mean, std = 255 * imagenet.repeat(1, x.shape[-1] // 3)
-    return x.to(torch.float32, copy=True).sub_(mean).div_(std)
+def tokenise(clips: Tensor, config: Config) -> tuple[Tensor, Tensor]:
+    """Cut (B, T, H, W, 3) into patches of 2 frames, by time, row, then column. Say where each one lies."""
+    grid, side = config.grid(frames=clips.shape[1], resolution=clips.shape[2]), config.patch
+    x = clips.reshape(-1, grid.time, TUBELET, grid.rows, side, grid.columns, side * 3)
+    x = x.permute(0, 1, 3, 5, 2, 4, 6).reshape(len(clips), grid.size, -1)
+    mean, std = 255 * IMAGENET.to(x.device).repeat(1, x.shape[-1] // 3)
+    return x.to(torch.float32, copy=True).sub_(mean).div_(std), grid.positions().to(x.device)
 
 
 def take(tokens: Tensor, indices: Tensor) -> Tensor:
@@ -129,7 +130,7 @@ def take(tokens: Tensor, indices: Tensor) -> Tensor:
 
 
 class Encoder(nn.Module):
-    """Patches to latents. It is only handed the tokens that it may see, so nothing else can leak."""
+    """Patches to latents."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()

@@ -99,28 +99,28 @@ def overlap(solids: np.ndarray, centre: str, half: str) -> np.ndarray:
 
 def render(history: np.ndarray, resolution: int) -> Tensor:
     """Draw (count, frames, 9) bodies as uint8 video, with edges as soft as one pixel."""
-    x, y, w, h, p, hue = (
-        torch.from_numpy(history[name].copy())[..., None] for name in ("x", "y", "w", "h", "shape", "hue")
-    )
     pixel = SIDE / resolution
     centres = (torch.arange(resolution) + 0.5) * pixel
-    dx, dy = (centres - x).abs(), (centres - y).abs()  # (count, frames, 9, resolution)
 
-    # Each object covers each pixel by a share that falls from 1 to 0 across its outline.
-    slope = w / (p * pixel)
-    across, down = ((slope * (d / w) ** p)[:, :, OBJECTS] for d in (dx, dy))
-    cover = ((slope[:, :, OBJECTS] + 0.5 - down)[..., None] - across[..., None, :]).clamp_(0, 1)
-    colour = 120 + 110 * torch.cos(2 * torch.pi * (hue - torch.arange(3) / 3))[:, :, OBJECTS]
-    video = cover.flatten(-2).transpose(-1, -2) @ colour  # (count, frames, pixels, 3)
+    def fields(bodies: np.ndarray, *names: str) -> list[Tensor]:
+        return [torch.from_numpy(bodies[name].copy())[..., None] for name in names]
+
+    # An object covers each pixel by a share that falls from 1 to 0 across its outline.
+    x, y, radius, p, hue = fields(history[:, :, OBJECTS], "x", "y", "w", "shape", "hue")
+    slope = radius / (p * pixel)
+    across, down = (slope * ((centres - c).abs() / radius) ** p for c in (x, y))  # (count, frames, 4, side)
+    cover = ((slope + 0.5 - down)[..., None] - across[..., None, :]).clamp_(0, 1).flatten(-2)
+    colour = 120 + 110 * torch.cos(2 * torch.pi * (hue - torch.arange(3) / 3))
+    video = colour.mT @ cover  # (count, frames, 3, pixels)
 
     # The rest are boxes that stand still. The screen is before the objects, and behind the scenery.
-    across, down = (((half - d)[:, :1] / pixel + 0.5).clamp(0, 1) for half, d in [(w, dx), (h, dy)])
-    boxes = (down[..., None] * across[..., None, :]).flatten(-2)[..., None].expand(-1, -1, -1, -1, 3)
-    screen, scenery = boxes[:, :, SCREEN], boxes[:, :, SCENERY].amax(2)
-    still = torch.tensor([16.0, 18, 25]).lerp(torch.tensor([72.0, 78, 96]), screen)
-    still = still.lerp(torch.tensor([190.0, 190, 200]), scenery)
-    video = torch.addcmul(still + 0.5, video, (1 - screen) * (1 - scenery)).clamp_(max=255)
-    return video.byte().unflatten(2, (resolution, resolution))
+    x, y, w, h = fields(history[:, :1], "x", "y", "w", "h")
+    across, down = (((half - (centres - c).abs()) / pixel + 0.5).clamp(0, 1) for c, half in [(x, w), (y, h)])
+    boxes = (down[..., None] * across[..., None, :]).flatten(-2)
+    screen, scenery = boxes[:, :, [SCREEN]], boxes[:, :, SCENERY].amax(2, keepdim=True)
+    dark, grey, light = torch.tensor([[16.0, 18, 25], [72, 78, 96], [190, 190, 200]])[..., None]
+    video.mul_((1 - screen) * (1 - scenery)).add_(dark.lerp(grey, screen).lerp(light, scenery) + 0.5)
+    return torch.stack(video.clamp_(max=255).byte().unbind(2), dim=-1).unflatten(2, (resolution, resolution))
 
 
 # The test: each property in plain view, and behind the screen too if it could be judged there.

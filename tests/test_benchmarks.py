@@ -97,7 +97,7 @@ def write_grasp():
 INFLEVEL_HEADER = ",".join(
     f"vid{n}_{key}"
     for n in "12"
-    for key in "path start_priming_1 end_priming_1 start_priming_2 end_priming_2 label".split()
+    for key in ["path", "start_priming_1", "end_priming_1", "start_priming_2", "end_priming_2", "label"]
 )
 
 

@@ -56,7 +56,7 @@ def test_a_transformers_folder_gives_the_same_encoder_and_predictor(command):
     normalised = (clip / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
     latents = theirs.encoder(normalised.permute(0, 1, 4, 2, 3)).last_hidden_state
     torch.testing.assert_close(
-        ours.target_encoder(model.patchify(clip, 16), where), latents, atol=1e-4, rtol=0
+        ours.target_encoder(*model.tokenise(clip, ours.config)), latents, atol=1e-4, rtol=0
     )
     tokens = torch.arange(18)[None]
     expected = theirs.predictor(latents, [tokens[:, :9]], [tokens[:, 9:]]).last_hidden_state

@@ -47,7 +47,7 @@ def test_the_future_cannot_reach_the_prediction(side, steps, positions):
 @pytest.mark.parametrize("context", [2, 6, 14])
 def test_past_and_future_split_between_frames(resolution, context):
     frame_numbers = torch.arange(16.0).view(1, 16, 1, 1, 1).expand(1, 16, resolution, resolution, 3)
-    reds = (model.patchify(frame_numbers, 16)[..., ::3] * 0.229 + 0.485) * 255
+    reds = (model.tokenise(frame_numbers, model.SIZES["L"])[0][..., ::3] * 0.229 + 0.485) * 255
     seen, hidden = masks.future(model.SIZES["L"].grid(16, resolution), context)
     assert model.take(reds, seen).round().unique().tolist() == list(range(context))
     assert model.take(reds, hidden).round().unique().tolist() == list(range(context, 16))

@@ -69,7 +69,7 @@ def test_quadruplets_are_matched(law, occluded):
     assert (scenes[:, 1, CUT:, OBJECTS] == scenes[:, 2, CUT:, OBJECTS]).all()
     if law in ("gravity", "support", "solidity", "inertia"):  # no jump: only the motion goes wrong
         hero = scenes[:, :, :, 3]
-        assert np.abs(np.diff(hero["x"])).max() < 1.91 and -0.01 < np.diff(hero["y"]).min()
+        assert np.abs(np.diff(hero["x"])).max() < 1.91 and np.diff(hero["y"]).min() > -0.01
         assert np.diff(hero["y"])[:, :, CUT - 1].max() < (4.1 if law == "gravity" else 0.5)
 
 

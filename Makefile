@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TOY := runs/toy
+
+.PHONY: demo test lint
+
+demo: .venv/core  # train the toy model, and test it on impossible events beside the two controls
+	$(BIN)/python train.py
+	$(BIN)/python surprise.py > /dev/null
+	$(BIN)/python surprise.py --untrained 0 > /dev/null
+	$(BIN)/python surprise.py --copy > /dev/null
+	$(BIN)/python -m extras.figures --animate $(TOY)/checkpoint.pt --out $(TOY)
+	$(BIN)/python stats.py $(TOY)/toy.jsonl $(TOY)/toy-untrained0.jsonl $(TOY)/toy-copy.jsonl --out $(TOY)
+
+test: .venv/test
+	$(BIN)/python -m pytest -q
+
+lint: .venv/test .venv/lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+.venv/test .venv/lint: .venv/%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	touch $@

@@ -1,0 +1,58 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import save_tiny, write_lines
+from PIL import Image
+from test_stats import lines, right_of
+
+from extras import figures
+
+
+def intphys(model, curves):
+    labels = dict(dataset="intphys", model=model, properties=["object permanence"], tags=["occluded"])
+    return lines(curves, group="O1", per_scene=2, **labels)
+
+
+def test_every_figure_is_drawn_with_the_leaderboards_errors(command):
+    # Scene 0 loses a pair but wins on its sum. Scene 1 wins a pair but loses on its sum.
+    write_lines("ours.jsonl", intphys("$ours^", [(1, 9), (3, 2), (4, 5), (8, 6)]))
+    for seed in range(2):
+        write_lines(f"u{seed}.jsonl", intphys("untrained", np.random.default_rng(seed).random((4, 2))))
+    write_lines("inflevel.jsonl", right_of(3, 4, dataset="inflevel", model="$ours^", tags=["uncut"]))
+    printed = command("extras/figures.py", "ours.jsonl", "u0.jsonl", "u1.jsonl", "inflevel.jsonl")
+    expected = {"1a", "2a-intphys", "2b", "s6"} | {
+        f"{f}-{d}" for f in ("3", "s1", "s4") for d in ("intphys", "inflevel")
+    }
+    assert {path.stem for path in Path("figures").glob("*.png")} == expected
+    errors = json.loads(Path("figures/2b.json").read_text())
+    assert errors["relative"]["$ours^, Avg"] == {"O1 occluded": 50}
+    assert errors["absolute"]["$ours^, Max"] == {"O1 occluded": pytest.approx(100 * 5 / 16)}
+    assert errors["absolute"]["people (test set)"] == {"O1 occluded": 30} and "test set" in printed
+
+
+def test_bars_show_the_accuracies():
+    seeds = [write_lines(f"{right}.jsonl", right_of(right, 10)) for right in (4, 5, 6)]
+    sets = figures.gather([write_lines("lone.jsonl", right_of(9, 10))], [["seeds", *seeds]])
+    assert [bar.get_height() for bar in figures.figure_1a(sets).axes[0].patches] == pytest.approx([50, 90])
+    assert figures.headline(sets["pairs"]["seeds"], "overall") == pytest.approx((50, 30.4, 69.6))
+
+
+def test_files_of_different_videos_are_not_set_side_by_side(refusal):
+    whole, part = write_lines("whole.jsonl", right_of(3, 4)), write_lines("part.jsonl", right_of(1, 2))
+    assert "part.jsonl: covers other videos" in refusal("extras/figures.py", whole, part)
+
+
+def test_a_training_log_is_drawn(command, refusal):
+    command("train.py", "--steps", 3, "--batch", 2)
+    command("extras/figures.py", "--log", "runs/toy/log.jsonl")
+    assert Path("runs/toy/figures/training.png").exists()
+    for plot in figures.training_curves(Path("runs/toy/log.jsonl")).axes:
+        assert np.isfinite(plot.lines[0].get_ydata()).sum() == 3
+    assert "not a training log" in refusal("extras/figures.py", "--log", "runs/toy/checkpoint.pt")
+
+
+def test_the_animation_has_every_frame_of_its_scenes(command):
+    command("extras/figures.py", "--animate", save_tiny("checkpoint.pt"), "--out", "out")
+    assert Image.open("out/surprise.gif").n_frames == 3 * 16
