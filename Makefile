@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TOY := runs/toy
 
-.PHONY: demo test lint
+.PHONY: demo study test lint
 
 demo: .venv/core  # train the toy model, and test it on impossible events beside the two controls
 	$(BIN)/python train.py
@@ -11,6 +11,9 @@ demo: .venv/core  # train the toy model, and test it on impossible events beside
 	$(BIN)/python surprise.py --copy > /dev/null
 	$(BIN)/python -m extras.figures --animate $(TOY)/checkpoint.pt --out $(TOY)
 	$(BIN)/python stats.py $(TOY)/toy.jsonl $(TOY)/toy-untrained0.jsonl $(TOY)/toy-copy.jsonl --out $(TOY)
+
+study: .venv/core  # the whole paper at toy scale, two runs at a time; stop it and go on at will
+	OMP_NUM_THREADS=1 $(MAKE) -j 2 -f extras/study.mk PYTHON=$(BIN)/python
 
 test: .venv/test
 	$(BIN)/python -m pytest -q

@@ -13,7 +13,7 @@ import copy
 import hashlib
 import math
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -57,9 +57,18 @@ class Config:
 
 
 IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])  # the mean and SD of each colour
-TOY: dict[str, Any] = dict(mlp="gelu", theta=10.0, init_std=0.08, patch=10, resolution=30)
+
+
+def toy(name: str, width: int, depth: int, heads: int) -> Config:
+    """A model for a laptop: 3 x 3 patches a frame. docs/toy.md gives the reason for each value."""
+    small = Config(name, width, depth, heads, heads, predictor_width=width, predictor_depth=depth + 1)
+    return replace(small, mlp="gelu", theta=10.0, init_std=0.08, patch=10, resolution=30)
+
+
 SIZES = {
-    "toy": Config("toy", 96, 2, 3, predictor_heads=3, predictor_width=96, predictor_depth=3, **TOY),
+    "toy-small": toy("toy-small", width=64, depth=1, heads=2),
+    "toy": toy("toy", width=96, depth=2, heads=3),
+    "toy-large": toy("toy-large", width=128, depth=3, heads=4),
     "B": Config("B", width=768, depth=12, heads=12, predictor_heads=12),
     "L": Config("L", width=1024, depth=24, heads=16, predictor_heads=16),
     "H": Config("H", width=1280, depth=32, heads=16, predictor_heads=16),
@@ -134,7 +143,7 @@ class Encoder(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.embed = linear(TUBELET * config.patch**2 * 3, config.width, config.init_std)
+        self.embed = Linear(TUBELET * config.patch**2 * 3, config.width, config.init_std)
         self.body = Transformer(config, config.width, config.depth, config.heads, config.mlp_ratio)
 
     def forward(self, patches: Tensor, where: Tensor) -> Tensor:
@@ -148,10 +157,10 @@ class Predictor(nn.Module):
         super().__init__()
         width = config.predictor_width
         outputs = config.width if config.target == "latent" else TUBELET * config.patch**2 * 3
-        self.embed = linear(config.width, width, config.init_std)
+        self.embed = Linear(config.width, width, config.init_std)
         self.mask_tokens = nn.Parameter(torch.zeros(config.mask_tokens, width))
         self.body = Transformer(config, width, config.predictor_depth, config.predictor_heads, 4)
-        self.project = linear(width, outputs, config.init_std)
+        self.project = Linear(width, outputs, config.init_std)
 
     def forward(self, context: Tensor, where: Tensor, token: int) -> Tensor:
         B, K, _ = context.shape
@@ -187,11 +196,11 @@ class Block(nn.Module):
         std = config.init_std
         out_std = std / math.sqrt(2 * (index + 1))  # deeper blocks start by adding less
         self.norm1 = nn.LayerNorm(width, eps=1e-6)
-        self.qkv = linear(width, 3 * width, std)
-        self.out = linear(width, width, out_std)
+        self.qkv = Linear(width, 3 * width, std)
+        self.out = Linear(width, width, out_std)
         self.norm2 = nn.LayerNorm(width, eps=1e-6)
-        self.up = linear(width, 2 * hidden if self.gated else hidden, std)
-        self.down = linear(hidden, width, out_std)
+        self.up = Linear(width, 2 * hidden if self.gated else hidden, std)
+        self.down = Linear(hidden, width, out_std)
 
     def forward(self, x: Tensor, rope: Tensor | None) -> Tensor:
         x = x + self.attention(self.norm1(x), rope)
@@ -215,11 +224,18 @@ class Block(nn.Module):
         return self.down(F.gelu(self.up(x)))
 
 
-def linear(inputs: int, outputs: int, std: float) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    nn.init.trunc_normal_(layer.weight, std=std)
-    nn.init.zeros_(layer.bias)
-    return layer
+class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, std: float) -> None:
+        super().__init__(inputs, outputs)
+        nn.init.trunc_normal_(self.weight, std=std)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scoring = torch.is_inference_mode_enabled() and not torch.is_autocast_enabled("cpu")
+        if scoring and x.is_cpu and torch.backends.mkldnn.is_available():
+            # The same float32 product, by oneDNN. On AMD processors torch's default is half as fast.
+            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        return super().forward(x)
 
 
 def rope_table(where: Tensor, channels: int, config: Config) -> Tensor:

@@ -46,11 +46,10 @@ class Recipe:
 
 PAPER = Recipe()
 TOY = Recipe(
-    steps=3000,
+    steps=2200,
     batch=24,
     mask="future",
     warmup=0.03,
-    stretch=1.0,
     peak_lr=7e-3,
     final_decay=0.04,
     start_momentum=0.99,
