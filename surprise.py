@@ -102,36 +102,43 @@ def default_checkpoint(toy: bool) -> Path:
     )
 
 
+def names(args: argparse.Namespace, path: Path, checkpoint: Line) -> tuple[str, list[str]]:
+    """What to call the model, and the words that keep its scores file apart from others."""
+    words = [] if path.name == "checkpoint.pt" else [path.stem]
+    if args.copy:
+        return "copy", [*words, "copy"]
+    if args.untrained is not None:
+        return "untrained", [*words, f"untrained{args.untrained}"]
+    name = str(path if words else path.parent)
+    unfinished = checkpoint.get("step") != checkpoint.get("settings", {}).get("steps")
+    return name, [*words, f"step{checkpoint['step']}"] if unfinished else words
+
+
 def main() -> None:
     args = parse()
     path = args.checkpoint or default_checkpoint(toy=datasets.named(args) in datasets.TOYS)
     path = path / "checkpoint.pt" if path.is_dir() else path
     net, checkpoint = model.load(path)
+    if args.untrained is not None:
+        torch.manual_seed(args.untrained)
+        net = model.VJEPA(net.config)
+    weights = "copy" if args.copy else model.fingerprint(net)
+
     protocol = datasets.protocol(args, net.config)
     device = ranks.join(patience=timedelta(days=1))  # another process may be downloading
     videos = datasets.videos(args)
-
-    # bfloat16 would round away the difference between the two videos of a pair.
-    dtype = getattr(torch, args.dtype or ("float16" if device.type == "cuda" else "float32"))
-    variant = "" if path.name == "checkpoint.pt" else path.stem
-    name = str(path if variant else path.parent)
-    if args.untrained is not None:
-        torch.manual_seed(args.untrained)
-        net, name, variant = (model.VJEPA(net.config), "untrained", f"{variant}-untrained{args.untrained}")
-    elif args.copy:
-        name, variant = "copy", f"{variant}-copy"
-    elif checkpoint.get("step") != checkpoint.get("settings", {}).get("steps"):
-        variant += f"-step{checkpoint['step']}"  # still in training: there will be other weights
-    settings: Line = {"weights": "copy" if args.copy else model.fingerprint(net), "dtype": str(dtype)}
-    settings |= {"data": datasets.named(args), **asdict(protocol)}
-    out = args.out or path.parent / scoring.default_name(args, videos, variant.strip("-"), args.dtype)
+    name, words = names(args, path, checkpoint)
+    out = args.out or path.parent / scoring.default_name(args, videos, *words, args.dtype)
     ranks.say(f"Scoring {len(videos):,} videos with {name} ({path}), into {out}")
 
-    measure = copy_surprise if args.copy else partial(surprise, net.to(device), dtype)
+    # Never bfloat16 by default: it would round away the difference between the two videos of a pair.
+    dtype = args.dtype or ("float16" if device.type == "cuda" else "float32")
+    measure = copy_surprise if args.copy else partial(surprise, net.to(device), getattr(torch, dtype))
     tokens = net.config.grid(protocol.window, protocol.resolution).size
-    batch = max(1, (32_768 if device.type == "cuda" else 2048) // tokens)
-    maker = {"model": name, "settings": settings}
-    lines = scoring.fill(out, videos, maker, partial(score, measure, protocol, batch))
+    batch = max(1, (32_768 if device.type == "cuda" else 2048) // tokens)  # windows at a time
+
+    settings = {"weights": weights, "dtype": dtype, "data": datasets.named(args), **asdict(protocol)}
+    lines = scoring.fill(out, videos, name, settings, partial(score, measure, protocol, batch))
     if ranks.FIRST:
         report(out, videos, lines, protocol)
 

@@ -161,9 +161,8 @@ def main() -> None:
     net = model.VJEPA(config).to(device)
     settings = {**asdict(config), **asdict(recipe), "seed": args.seed, "data": source.name}
     with Run(args.out or Path("runs", args.size), settings, net, optimizers_for(net, recipe)) as run:
-        batches = clips.Loader(
-            source, recipe.mask, args.seed, range(run.step, recipe.steps), parts, args.workers
-        )
+        steps = range(run.step, recipe.steps)
+        batches = clips.Loader(source, recipe.mask, args.seed, steps, parts, args.workers)
         train(run, recipe, batches, device, dtype)
     skipped = f"; {len(run.skipped)} unusable files were skipped" if run.skipped else ""
     ranks.say(f"Trained: {run.path}{skipped}")

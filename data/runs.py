@@ -1,5 +1,6 @@
 """A training run's folder: the checkpoint that lets it go on, and the log that shows its health."""
 
+import copy
 import json
 import math
 import re
@@ -70,7 +71,7 @@ class Run:
             raise BadInput(f"{self.path}: holds another run ({changed}); use another --out")
         self.net.load_state_dict(saved.state_dict())
         for optimizer, state in zip(self.optimizers, checkpoint["optimizers"], strict=True):
-            optimizer.load_state_dict(state)
+            optimizer.load_state_dict(copy.deepcopy(state))  # let go of the file, which is mapped
         self.step, self.skipped = checkpoint["step"], set(checkpoint["skipped"])
         ranks.say(f"{self.path} is at step {self.step} of {self.steps}")
 

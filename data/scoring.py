@@ -7,6 +7,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,14 @@ from data.scores import Line
 Scorer = Callable[[list[Video], Callable[[str], None]], list[Line]]
 
 
-def fill(out: Path, videos: list[Video], maker: Line, score: Scorer) -> list[Line]:
+def fill(out: Path, videos: list[Video], model: str, settings: dict[str, Any], score: Scorer) -> list[Line]:
     """Score the videos that `out` still lacks, and return the lines of all. Only rank 0 writes.
 
-    `maker` goes into every line: the model's name, and the `settings` that one file never mixes.
-    `score` takes a scene's videos, and a function to report its progress to.
+    The `settings` go into every line, and one file never mixes them. `score` takes a scene's videos,
+    and a function to report its progress to.
     """
-    maker = json.loads(json.dumps(maker))  # as it will read back: tuples become lists
-    lines = resume(out, videos, maker["settings"]) if ranks.FIRST else {}
+    settings = json.loads(json.dumps(settings))  # as they will read back: tuples become lists
+    lines = resume(out, videos, settings) if ranks.FIRST else {}
     done = ranks.gather(set(lines))[0]
     scenes = defaultdict(list)
     for video in videos:
@@ -34,19 +35,19 @@ def fill(out: Path, videos: list[Video], maker: Line, score: Scorer) -> list[Lin
             scenes[video.label["scene"]].append(video)
     todo = list(scenes.values())
 
+    def scored(scene: list[Video]) -> list[Line]:
+        head, tail = {"format": scores.FORMAT}, {"model": model, "settings": settings}
+        results = zip(scene, score(scene, progress), strict=True)
+        return [head | one.label | curves | {"checksum": one.checksum} | tail for one, curves in results]
+
+    def progress(text: str) -> None:
+        bar.set_postfix_str(text, refresh=False)
+        bar.update(0)
+
     had = len(videos) - sum(map(len, todo))
     with tqdm(initial=had, total=len(videos), unit="video", miniters=0, disable=not ranks.FIRST) as bar:
-
-        def progress(text: str) -> None:
-            bar.set_postfix_str(text, refresh=False)
-            bar.update(0)
-
         for turn in range(0, len(todo), ranks.COUNT):  # a scene for each process, while they last
-            mine = [
-                {"format": scores.FORMAT, **video.label, **result, "checksum": video.checksum, **maker}
-                for scene in todo[turn : turn + ranks.COUNT][ranks.RANK :][:1]
-                for video, result in zip(scene, score(scene, progress), strict=True)
-            ]
+            mine = scored(todo[turn + ranks.RANK]) if turn + ranks.RANK < len(todo) else []
             new = [line for theirs in ranks.gather(mine) for line in theirs]
             if ranks.FIRST:
                 with out.open("a") as file:
@@ -61,22 +62,22 @@ def resume(out: Path, videos: list[Video], settings: dict[str, Any]) -> dict[str
     out.parent.mkdir(parents=True, exist_ok=True)
     if not out.exists():
         return {}
-    *rows, rest = out.read_bytes().split(b"\n")
+    *rows, rest = out.read_bytes().split(b"\n")  # `rest` is what a kill left of the last line
     ours = b'{"format": %d, "video": ' % scores.FORMAT
     if not ours.startswith(rest[: len(ours)]):
         raise BadInput(f"{out}: exists, and is not a scores file; use another --out")
     parsed = [scores.parse(row, out, number) for number, row in enumerate(rows, 1) if row.strip()]
-    if rest.endswith(b"}}"):  # a whole line that lacks only its end: check it, and then redo it
-        parsed.append(scores.parse(rest, out, len(rows) + 1))
+    lines = {line["video"]: line for line in parsed}
+    with suppress(ValueError):  # if it is whole, it may be someone else's: check it like the others
+        parsed.append(json.loads(rest))
     for line in parsed:
         if changed := differences(line.get("settings", {}), settings):
             raise BadInput(f"{out}: was scored differently ({changed}); use another --out")
-    lines = {line["video"]: line for line in parsed[: len(parsed) - rest.endswith(b"}}")]}
     for video in videos:
         had = lines.get(video.label["video"])
         if had and differences(had, video.label | {"checksum": video.checksum}):
             raise BadInput(f"{video}: has changed since it was scored in {out}; use another --out")
-    os.truncate(out, out.stat().st_size - len(rest))  # what a kill left of the last line
+    os.truncate(out, out.stat().st_size - len(rest))
     return lines
 
 
