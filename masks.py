@@ -42,7 +42,7 @@ class Mask(NamedTuple):
     hidden: Tensor  # (B, M)
 
     def to(self, device: torch.device) -> "Mask":
-        return Mask(*(indices.to(device, non_blocking=True) for indices in self))
+        return Mask(*(indices.to(device, non_blocking=device.type == "cuda") for indices in self))
 
 
 def draw(kind: str, grid: Grid, rng: Generator) -> list[Mask]:

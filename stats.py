@@ -45,7 +45,7 @@ def accuracy(wins: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def auroc(possible: np.ndarray, impossible: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """In each draw, the chance that any impossible video is more surprising than any possible one."""
+    """In each draw, the chance that a random impossible video is more surprising than a possible one."""
     order = possible.argsort()
     below = np.zeros((len(order) + 1, weights.shape[1]))
     np.cumsum(weights[order], axis=0, out=below[1:])
@@ -54,16 +54,17 @@ def auroc(possible: np.ndarray, impossible: np.ndarray, weights: np.ndarray) -> 
     return (weights * (under + up_to)).sum(axis=0) / 2 / below[-1] ** 2  # a tie counts half
 
 
-def estimate(by_group: list[np.ndarray], scenes: int) -> Result:
-    """The mean over groups in percent, and its 95% interval.
+def estimate(by_group: list[np.ndarray], scenes: list[int], worst: float = 0) -> Result:
+    """The mean over groups in percent, and its 95% interval. `scenes` counts each group's.
 
     A plain bootstrap of a perfect score gives [100, 100]. So the lower bound allows for one more scene
     that is all wrong, and the upper for one all right. For coin flips, that is Clopper and Pearson's.
     """
     value, *draws = 100 * np.mean(by_group, axis=0)
-    unseen = np.random.default_rng(1).beta(1, scenes, DRAWS)  # that scene's share of each draw
+    evidence = len(scenes) ** 2 / sum(1 / count for count in scenes)  # their sum, or less if uneven
+    unseen = np.random.default_rng(1).beta(1, evidence, DRAWS)  # that scene's share of each draw
     seen = (1 - unseen) * draws
-    low, high = np.quantile(seen, 0.025), np.quantile(seen + 100 * unseen, 0.975)
+    low, high = np.quantile(seen + worst * unseen, 0.025), np.quantile(seen + 100 * unseen, 0.975)
     return {"value": value, "low": min(low, value), "high": max(high, value)}
 
 
@@ -92,14 +93,14 @@ def analyse(pairs: Pairs) -> Result:
 
     rows = {}
     for name, groups in pairs.subsets().items():
-        members = np.concatenate(groups)
+        members, sizes = np.concatenate(groups), [len(set(scenes[group])) for group in groups]
         row: Result = {"pairs": len(members), "scenes": len(set(scenes[members]))}
         for how, word in [(AVG, "avg"), (MAX, "max")]:
             accuracies, aurocs = zip(*(draws(group, how) for group in groups))
             surprise = pairs.values[members, :, how, LOWEST]
             row[word] = {
-                "accuracy": estimate(list(accuracies), row["scenes"]),
-                "auroc": estimate(list(aurocs), row["scenes"]),
+                "accuracy": estimate(list(accuracies), sizes),
+                "auroc": estimate(list(aurocs), sizes),
                 "relative_surprise": above_zero(surprise[:, IMPOSSIBLE] - surprise[:, POSSIBLE]),
                 "single_videos": welch(surprise[:, IMPOSSIBLE], surprise[:, POSSIBLE]),
             }
@@ -140,23 +141,27 @@ def welch(a: np.ndarray, b: np.ndarray) -> Result:
     errors, n = variances / sizes, sizes.sum()
     t = (means[0] - means[1]) / math.sqrt(errors.sum())
     df = errors.sum() ** 2 / (errors**2 / np.maximum(sizes - 1, 1)).sum()
+    result |= {"t": t, "df": df, "p": scipy.stats.t.sf(t, df)}
+    if n < 4:  # Hedges' correction would make every effect 0
+        return result
     pooled = math.sqrt(variances @ (sizes - 1) / (n - 2))
     g = (means[0] - means[1]) / pooled * (1 - 3 / (4 * n - 9))
     margin = 1.96 * math.sqrt(n / sizes.prod() + g**2 / (2 * n))
-    effect = {"value": g, "low": g - margin, "high": g + margin}
-    return result | {"t": t, "df": df, "p": scipy.stats.t.sf(t, df), "g": effect}
+    return result | {"g": {"value": g, "low": g - margin, "high": g + margin}}
 
 
 def paired(a: Pairs, b: Pairs, groups: Groups, weights: np.ndarray) -> Result:
-    """The difference between two files' accuracies, with the same scenes drawn for both."""
-    gains = a.wins() - b.wins()
-    value, *draws = 100 * np.mean([accuracy(gains[g], weights[g]) for g in groups], axis=0)
-    result: Result = {"means": [a.accuracy(groups), b.accuracy(groups)]}
-    if np.ptp(draws) < 1e-9:
-        return result | {"difference": {"value": value}, "note": "no variance between scenes"}
-    low, high = np.quantile(draws, [0.025, 0.975])
-    p = (1 + np.sum(np.array(draws) <= 0)) / (1 + DRAWS)
-    return result | {"difference": {"value": value, "low": low, "high": high}, "p": p}
+    """The difference between two files' accuracies, with the same scenes drawn for both.
+
+    Its p is how often it is as large when a coin decides, scene by scene, which file is which.
+    """
+    gains, scenes = a.wins() - b.wins(), a.column("scene")
+    sizes = [len(set(scenes[group])) for group in groups]
+    difference = estimate([accuracy(gains[group], weights[group]) for group in groups], sizes, worst=-100)
+    coins = (np.where(weights[group] > math.log(2), 1, -1) for group in groups)  # ln 2 is their median
+    swapped = np.mean([gains[group] @ signs / len(group) for group, signs in zip(groups, coins)], axis=0)
+    p = np.mean(swapped >= swapped[0] - 1e-12)
+    return {"means": [a.accuracy(groups), b.accuracy(groups)], "difference": difference, "p": p}
 
 
 def compare(first: list[Pairs], second: list[Pairs]) -> Result:
@@ -166,7 +171,7 @@ def compare(first: list[Pairs], second: list[Pairs]) -> Result:
     if not common:
         raise BadInput("the files cover different videos, with no pair in common; --vs needs one set")
     first, second = ([pairs.only(common) for pairs in side] for side in (first, second))
-    result: Result = {"files": [len(first), len(second)], "pairs": len(common)}
+    result: Result = {"files": [len(first), len(second)], "pairs": len(common), "extent": first[0].extent()}
     if common != every:
         result["note"] = (
             f"The files cover different videos: only {len(common):,} of their {len(every):,} pairs "

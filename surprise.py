@@ -129,7 +129,7 @@ def main() -> None:
     videos = datasets.videos(args)
     name, words = names(args, path, checkpoint)
     out = args.out or path.parent / scoring.default_name(args, videos, *words, args.dtype)
-    ranks.say(f"Scoring {len(videos):,} videos with {name} ({path}), into {out}")
+    ranks.say(f"Scoring {data.counted(len(videos), 'video')} with {name} ({path}), into {out}")
 
     # Never bfloat16 by default: it would round away the difference between the two videos of a pair.
     dtype = args.dtype or ("float16" if device.type == "cuda" else "float32")

@@ -46,7 +46,7 @@ class Recipe:
 
 PAPER = Recipe()
 TOY = Recipe(
-    steps=2200,
+    steps=3000,
     batch=24,
     mask="future",
     warmup=0.03,
@@ -87,7 +87,9 @@ def train(run: Run, recipe: Recipe, batches: clips.Loader, device: torch.device,
         # The gradient of the whole batch, added up over micro-batches and averaged over processes.
         loss = torch.zeros((), device=device)
         for i in range(1, batches.per_step + 1):
-            videos, drawn = run.check(next(batches), i, batches.per_step).to(device)
+            batch = next(batches)
+            run.stop_if_needed(batch, i, batches.per_step)
+            videos, drawn = batch.to(device)
             with shared.no_sync() if shared and i < batches.per_step else nullcontext():
                 with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
                     errors, targets = (shared or net)(videos, drawn)
@@ -156,7 +158,8 @@ def main() -> None:
 
     device = ranks.join(patience=timedelta(hours=1))
     dtype = getattr(torch, args.dtype) if args.dtype else best_dtype(device)
-    ranks.say(f"Training size {args.size} on {source.name}: {ranks.COUNT} x {device.type}, {dtype}")
+    hardware = f"{ranks.COUNT} x {device.type}, {dtype}, micro-batch {len(parts[0])}"
+    ranks.say(f"Training size {args.size} on {source.name}: {hardware}")
     torch.manual_seed(args.seed)
     net = model.VJEPA(config).to(device)
     settings = {**asdict(config), **asdict(recipe), "seed": args.seed, "data": source.name}

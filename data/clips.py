@@ -4,9 +4,12 @@ A step's clips and masks depend on the seed and the step alone. So any process c
 any batch, and a resumed run sees what an unbroken one would have seen.
 """
 
+import atexit
 import itertools
 import math
+import multiprocessing
 import os
+import re
 import signal
 import zlib
 from collections.abc import Iterator
@@ -18,10 +21,10 @@ import torch
 from av.video.reformatter import VideoReformatter
 from numpy.random import Generator, default_rng
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 import masks
-from data import BadInput, toy, video
+from data import BadInput, counted, toy, video
 from masks import GROUP, Mask
 from model import Config
 
@@ -36,7 +39,8 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device) -> tuple[Tensor, list[Mask]]:
         assert self.clips is not None
-        return self.clips.to(device, non_blocking=True), [mask.to(device) for mask in self.masks]
+        clips = self.clips.to(device, non_blocking=device.type == "cuda")
+        return clips, [mask.to(device) for mask in self.masks]
 
 
 class Toy:
@@ -69,7 +73,9 @@ class Videos:
         # One string of bytes, because each loader worker would end up with its own copy of a list.
         self.paths, self.ends = b"".join(paths), np.cumsum([0, *map(len, paths)])
         middle = f"the middle {frame_fraction} of " if frame_fraction < 1 else ""
-        self.name = f"{middle}{len(paths):,} video files (list {zlib.crc32(self.paths):08x})"
+        home = os.path.dirname(os.path.commonprefix(paths))  # may change, when a run moves
+        checksum = zlib.crc32(b"".join(path[len(home) :] for path in paths))
+        self.name = f"{middle}{counted(len(paths), 'video file')} (list {checksum:08x})"
 
     def clips(self, key: list[int], rows: slice, skipped: dict[str, str]) -> Tensor | None:
         clips = []
@@ -141,10 +147,11 @@ def listed(source: Path) -> list[str]:
         paths = [str(source)]
     else:
         try:
-            lines = (line.strip().strip('"') for line in source.read_text("utf-8-sig").split("\n"))
+            text = source.read_text("utf-8-sig")
         except UnicodeDecodeError as error:
             raise BadInput(f"{source}: not a list of paths in UTF-8; save it as that") from error
-        folder = str(source.parent)
+        text = re.sub(r"(?m)[ ,\t]-?\d+$", "", text)  # the official lists end each line with a label
+        folder, lines = str(source.parent), (line.strip().strip('"') for line in text.split("\n"))
         paths = [os.path.join(folder, os.path.expanduser(line)) for line in lines if line]
     if not paths:
         raise BadInput(f"{source}: no videos there (looked for {' '.join(video.VIDEOS)})")
@@ -173,15 +180,18 @@ class MicroBatches(Dataset[Batch]):
         self.source, self.mask, self.seed = source, mask, seed
 
     def __getitem__(self, item: tuple[int, range]) -> Batch:
-        step, clips = item
-        group, first = divmod(clips.start, GROUP)
-        key, rows = [self.seed, step, group], slice(first, first + len(clips))
+        step, part = item
+        group, first = divmod(part.start, GROUP)
+        key, rows = [self.seed, step, group], slice(first, first + len(part))
         config = self.source.config
         grid = config.grid(config.frames, config.resolution)
         drawn = masks.draw(self.mask, grid, default_rng([MASKS, *key]))
         drawn = [Mask(seen[rows].contiguous(), hidden[rows].contiguous()) for seen, hidden in drawn]
         skipped: dict[str, str] = {}
-        return Batch(self.source.clips(key, rows, skipped), drawn, skipped)
+        clips = self.source.clips(key, rows, skipped)
+        if clips is not None and get_worker_info():
+            clips.share_memory_()  # left to the queue, a full /dev/shm would be a hang and not an error
+        return Batch(clips, drawn, skipped)
 
 
 def split(share: range, most: int) -> list[range]:
@@ -215,6 +225,7 @@ class Loader(Iterator[Batch]):
             worker_init_fn=ignore_signals,
         )
         self.batches, self.per_step = iter(loader), len(parts)
+        atexit.register(kill_workers)
 
     def __next__(self) -> Batch:
         return next(self.batches)
@@ -224,3 +235,10 @@ def ignore_signals(worker: int) -> None:
     """Workers leave Ctrl-C and SIGTERM to the training loop, which has a checkpoint to write first."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def kill_workers() -> None:
+    """Python ends its children with SIGTERM, and would wait for ever for ones that ignore it."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch would report their deaths
+    for worker in multiprocessing.active_children():
+        worker.kill()

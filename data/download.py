@@ -1,5 +1,6 @@
 """Downloads that can be stopped and continued, and that only ever appear whole."""
 
+import gzip
 import hashlib
 import http.client
 import shutil
@@ -30,7 +31,7 @@ def install(source: Source, root: Path) -> None:
     shutil.rmtree(staging, ignore_errors=True)
     try:
         unpack(archive, staging)
-    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+    except (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError) as error:
         shutil.rmtree(staging, ignore_errors=True)
         archive.unlink()
         raise BadInput(f"{source.url}: a damaged or unsafe archive ({error}); try again") from error
@@ -47,8 +48,9 @@ def unpack(archive: Path, folder: Path) -> None:
         with zipfile.ZipFile(archive) as zipped:
             zipped.extractall(folder, tqdm(zipped.namelist(), "unpacking", unit="file"))
     else:
-        with tarfile.open(archive, "r|gz") as tar:
+        with gzip.open(archive) as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
             tar.extractall(folder, tqdm(tar, "unpacking", unit="file"), filter="data")
+            stream.read()  # gzip's checksum comes at the very end
 
 
 def fetch(source: Source, path: Path) -> None:

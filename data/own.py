@@ -21,24 +21,42 @@ def videos(paths: list[Path]) -> list[Video]:
             raise BadInput(f"{path}: no such video, folder or benchmark; see --help")
         # Pairs are named from within their folder, unless that could confuse two folders' pairs.
         root = path if len(paths) == 1 else Path()
-        groups = [path, *filter(Path.is_dir, video.entries(path))] if path.is_dir() else []
-        paired = [one for group in groups for one in pairs(group, root)]
-        found |= {one.label["video"]: one for one in paired or unlabelled(path)}
+        paired = [one for group in folders(path) for one in pairs(group, root)]
+        taken = {one.source for one in paired}
+        others = [other for other in unlabelled(path) if other not in taken]
+        for one in paired + [single(other) for other in others or ([] if paired else [path])]:
+            found[one.label["video"]] = one
     return list(found.values())
 
 
-def unlabelled(path: Path) -> list[Video]:
-    """A file or a folder of images is one video. A folder of video files is all of them."""
-    paths = [Path(name) for name in video.search(path)] or [path]
-    return [single(path, {"video": path.as_posix(), "scene": path.as_posix()}) for path in paths]
+def folders(path: Path, depth: int = 3) -> Iterator[Path]:
+    """Where pairs may lie: a folder, and those a few levels below it."""
+    if path.is_dir() and depth >= 0:
+        yield path
+        for entry in video.entries(path):
+            if entry.name.lower() not in SIDES:
+                yield from folders(entry, depth - 1)
 
 
-def single(path: Path, label: dict[str, str]) -> Video:
+def unlabelled(path: Path) -> list[Path]:
+    """The video files below a folder, and the folder itself if its images are more than thumbnails."""
+    if not path.is_dir():
+        return []
+    files = [Path(name) for name in video.search(path)]
+    return [path, *files] if len(images_in(path)) > 2 * len(files) + 8 else files
+
+
+def images_in(folder: Path) -> tuple[str, ...]:
+    return tuple(path.name for path in video.entries(folder) if path.suffix.lower() in video.IMAGES)
+
+
+def single(path: Path, label: dict[str, str] | None = None) -> Video:
+    """A video file, or a folder of images."""
+    label = label or {"video": path.as_posix(), "scene": path.as_posix()}
     if not path.is_dir():
         with video.opened(path):  # refuse what is no video now, not hours into the work
             return Video(label, path)
-    images = tuple(p.name for p in video.entries(path) if p.suffix.lower() in video.IMAGES)
-    if not images:
+    if not (images := images_in(path)):
         raise BadInput(f"{path}: holds no videos, no images and no possible/ and impossible/")
     return Video(label, path, images)
 

@@ -84,11 +84,10 @@ def side_by_side(results: dict[str, Result]) -> None:
 
 
 def comparison(result: Result, first: str, second: str) -> None:
-    print(f"A: {first}\nB: {second}\n{result.get('note', '')}")
+    print(f"A: {first}\nB: {second}\nOn {result['extent']}.\n{result.get('note', '')}")
     if "paired" in result:
         body = [
-            [name, *(f"{mean:.1f}" for mean in row["means"]), interval(row["difference"])]
-            + [f"{row['p']:.2g}" if "p" in row else row["note"]]
+            [name, *(f"{mean:.1f}" for mean in row["means"]), interval(row["difference"]), f"{row['p']:.2g}"]
             for name, row in result["paired"].items()
         ]
         print(f"Is A above B? A paired bootstrap over scenes.\n{HEADLINE}\n")
@@ -96,7 +95,7 @@ def comparison(result: Result, first: str, second: str) -> None:
     for protocol, title in [("headline", "the headline accuracy"), ("paper", PAPER)]:
         body = [
             [name, *(f"{mean:.1f} ({sd:.1f})" for mean, sd in zip(row["means"], row["sds"]))]
-            + ([test(row), interval(row["g"])] if "g" in row else ["", ""])
+            + [test(row) if "t" in row else "", interval(row["g"]) if "g" in row else ""]
             + [row.get("note", "")]
             for name, row in result[protocol].items()
         ]

@@ -2,8 +2,9 @@
 
 import atexit
 import os
+import sys
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -43,3 +44,9 @@ def gather(value: T) -> list[T]:
 def say(text: str) -> None:
     if FIRST:
         print(text, flush=True)
+
+
+def leave(reason: str) -> NoReturn:
+    """Fail together. torchrun would kill the first process, in mid-write, as soon as another had left."""
+    gather(None)
+    sys.exit(reason if FIRST else 1)

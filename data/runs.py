@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 
 import model
-from data import BadInput, differences, ranks
+from data import BadInput, claim, differences, ranks
 from data.clips import Batch
 
 SAVE_EVERY = 600.0  # seconds
@@ -29,16 +29,18 @@ class Run:
     def __init__(
         self, out: Path, settings: dict[str, Any], net: model.VJEPA, optimizers: list[Optimizer]
     ) -> None:
-        self.path, self.log_path = out / "checkpoint.pt", out / "log.jsonl"
+        self.path = out / "checkpoint.pt"
         self.settings, self.net, self.optimizers = settings, net, optimizers
         self.step, self.steps, self.micro_batch = 0, settings["steps"], 0
         self.skipped: set[str] = set()
         if self.path.exists():
             self.resume()
+        if changed := differences(ranks.gather(settings)[0], settings):
+            raise BadInput(f"the nodes differ ({changed}); give all the same command and data")
         if len(set(ranks.gather(self.step))) > 1:
             raise BadInput(f"{self.path}: the nodes see different files; put --out on a shared disk")
         if ranks.FIRST:
-            out.mkdir(parents=True, exist_ok=True)
+            self.log_file = claim(out / "log.jsonl")
             self.rewind_log()
 
         self.recent: deque[Tensor] = deque(maxlen=48)
@@ -53,12 +55,17 @@ class Run:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Put the two accidents of long runs into words. torch raises both as a plain RuntimeError."""
+        """Put the accidents of long runs into words. torch raises each as a plain RuntimeError."""
         self.bar.close()
+        if ranks.FIRST:
+            self.log_file.close()
         text = str(error) if isinstance(error, RuntimeError) else ""
         if re.search("out of memory|can't allocate memory", text):
             advice = f"lower --micro-batch (now {self.micro_batch}), which does not change the result"
             raise BadInput(f"out of memory; {advice}") from error
+        if re.search("DataLoader worker .pid|shared memory|</torch_", text):
+            advice = "lower --workers, or give /dev/shm more room"
+            raise BadInput(f"a loader worker died or ran out of memory; {advice}, and go on") from error
         if re.search("Connection (closed|reset) by peer|Broken pipe", text):
             self.save()
             raise BadInput(f"lost another process at step {self.step}; start all of them again to go on")
@@ -68,7 +75,7 @@ class Run:
         if "settings" not in checkpoint:
             raise BadInput(f"{self.path}: holds weights that are no run of ours; use another --out")
         if changed := differences(checkpoint["settings"], self.settings):
-            raise BadInput(f"{self.path}: holds another run ({changed}); use another --out")
+            raise BadInput(f"{self.path}: holds another run ({changed}); undo that, or use another --out")
         self.net.load_state_dict(saved.state_dict())
         for optimizer, state in zip(self.optimizers, checkpoint["optimizers"], strict=True):
             optimizer.load_state_dict(copy.deepcopy(state))  # let go of the file, which is mapped
@@ -77,10 +84,13 @@ class Run:
 
     def rewind_log(self) -> None:
         """Drop what was logged after the checkpoint: those steps are about to be taken again."""
-        with self.log_path.open("a+b") as file:
-            file.seek(0)
-            kept = [row for row in file if row[-1:] == b"\n" and json.loads(row)["step"] <= self.step]
-            file.truncate(sum(map(len, kept)))
+        kept = 0
+        for row in self.log_file:
+            whole = re.fullmatch(rb'{"step": (\d+).*}\n', row)
+            if not whole or int(whole[1]) > self.step:
+                break
+            kept += len(row)
+        self.log_file.truncate(kept)
 
     def save(self) -> None:
         if ranks.FIRST and self.step:
@@ -89,7 +99,7 @@ class Run:
             model.save(self.net, self.path, optimizers=states, **books)
         self.saved_at = time.monotonic()
 
-    def check(self, batch: Batch, part: int, parts: int) -> Batch:
+    def stop_if_needed(self, batch: Batch, part: int, parts: int) -> None:
         """Before each micro-batch, all processes share their news, so that they stop together."""
         news = ranks.gather((self.interrupted, batch.clips is None, batch.skipped))
         for interrupted, starved, skipped in news:
@@ -106,13 +116,11 @@ class Run:
         if parts > 1:
             self.bar.set_description(f"micro-batch {part}/{parts}", refresh=False)
             self.bar.update(0)
-        return batch
 
     def stop(self, reason: str) -> None:
         """Leave in mid-step. The weights are still those of the last whole step."""
         self.save()
-        ranks.gather(None)  # torchrun would kill the first process as soon as another had left
-        sys.exit(reason if ranks.FIRST else 1)
+        ranks.leave(reason)
 
     def watch(self, targets: Tensor) -> None:
         """Keep a few tokens of each clip's targets, always from the same positions."""
@@ -146,8 +154,8 @@ class Run:
                     f"effective rank {row['rank']:.1f}); the loss now says nothing about learning"
                 )
             self.collapsed = row["collapsed"]
-        with self.log_path.open("a") as file:
-            print(json.dumps(row), file=file)
+        self.log_file.write(json.dumps(row).encode() + b"\n")
+        self.log_file.flush()
         self.logged_at, self.losses = now, []
 
     def warn(self, text: str) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from data import BadInput
+from data import BadInput, counted
 
 FORMAT = 1
 AVG, MAX = 0, 1
@@ -53,6 +53,10 @@ class Pairs:
         kept = [i for i, one in enumerate(self.labels) if (one["pair"], one["video"]) in videos]
         return Pairs([self.labels[i] for i in kept], self.values[kept])
 
+    def labelled_like(self, other: "Pairs") -> "Pairs":
+        """With another file's groups, properties and tags for the same videos, so that rows match."""
+        return Pairs([label | {"contexts": self.contexts} for label in other.labels], self.values)
+
     def wins(self, how: int = AVG, context: int = LOWEST, tie: float = 0.5) -> np.ndarray:
         """1 for each pair whose impossible video is the more surprising, and 0 if it is the less."""
         possible, impossible = self.values[:, :, how, context].T
@@ -81,11 +85,15 @@ class Pairs:
         wins = self.wins(AVG, context)
         return 100 * float(np.mean([wins[members].mean() for members in groups]))
 
+    @property
+    def is_part(self) -> bool:
+        return len(self.labels) < self.labels[0].get("whole", 0)
+
     def extent(self) -> str:
         count, first = len(self.labels), self.labels[0]
-        if count < first.get("whole", 0):
+        if self.is_part:
             return f"a part of {first.get('dataset')}: {count:,} of its {first['whole']:,} pairs"
-        return f"{count:,} pairs" + (f" of {first['dataset']}" if "dataset" in first else "")
+        return counted(count, "pair") + (f" of {first['dataset']}" if "dataset" in first else "")
 
 
 def pair_up(lines: list[Line], path: Path | str) -> Pairs:

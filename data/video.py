@@ -13,7 +13,7 @@ from av.video.reformatter import VideoReformatter
 
 from data import BadInput
 
-VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif")
+VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif", ".mpg", ".mts", ".wmv")
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
 LONGEST_FRAME = 600  # seconds; beyond this, timestamps are taken to be damaged
 
@@ -38,7 +38,7 @@ def entries(folder: Path) -> list[Path]:
 def search(folder: Path) -> list[str]:
     """Every video file below a folder, by name alone. Links are followed, each folder once."""
     found, visited = [], set()
-    for parent, folders, files in os.walk(folder, followlinks=True):
+    for parent, folders, files in os.walk(folder, followlinks=True, onerror=unreadable):
         if (real := os.path.realpath(parent)) in visited:
             folders.clear()
             continue
@@ -47,6 +47,10 @@ def search(folder: Path) -> list[str]:
         videos = (name for name in files if name.lower().endswith(VIDEOS) and not stray(name))
         found += [os.path.join(parent, name) for name in sorted(videos)]
     return found
+
+
+def unreadable(error: OSError) -> None:
+    raise BadInput(f"{error.filename}: cannot be searched ({error.strerror}); change that, or move it")
 
 
 @contextmanager
@@ -62,7 +66,7 @@ def opened(path: Path) -> Iterator[InputContainer]:
             yield file
     except (av.FFmpegError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise BadInput(f"{path}: not a readable video ({cause}); replace or remove it") from error
+        raise BadInput(f"{path}: not a readable video ({cause}); replace it") from error
 
 
 def seconds(stream: av.VideoStream, stamp: int | None) -> float:
@@ -86,7 +90,8 @@ def decode(file: InputContainer, start: float | None = None) -> Iterator[Timed]:
     """Every frame, or those from the last key frame before `start`."""
     stream = file.streams.video[0]
     if start is not None and stream.time_base:
-        file.seek((stream.start_time or 0) + int(start / stream.time_base), stream=stream)
+        early = 15 if file.format.name in ("mpeg", "mpegts") else 0  # they have no index of key frames
+        file.seek((stream.start_time or 0) + int((start - early) / stream.time_base), stream=stream)
     slot = -1
     for packet in file.demux(stream):
         if packet.is_corrupt:

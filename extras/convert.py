@@ -1,7 +1,9 @@
 """Turn Meta's released V-JEPA 1 or 2 weights into a peekaboo checkpoint.
 
-python -m extras.convert facebook/vjepa2-vitl-fpc64-256    # from Hugging Face, or such a folder
-python -m extras.convert vith16.pth.tar --out runs/vjepa1  # from an official file
+    python -m extras.convert facebook/vjepa2-vitl-fpc64-256    # from Hugging Face, or such a folder
+    python -m extras.convert vith16.pth.tar --out runs/vjepa1  # from an official file
+
+The classes of model.py then run them: only names, shapes and the order of channels change.
 """
 
 import json
@@ -42,8 +44,6 @@ HUB_RENAMES = {  # from transformers' names to the official ones
 
 def convert(official: dict[str, Weights], name: str, hints: dict[str, int]) -> model.VJEPA:
     """`hints` are fields of the config that shapes do not show, where the source states them."""
-    if "target_encoder" not in official:
-        print("These weights have only one encoder, so it serves as the target encoder too.")
     parts = {part: renamed(official[part], RENAMES) for part in model.PARTS if part in official}
     config = replace(describe(parts["encoder"], parts["predictor"], name), **hints)  # type: ignore[arg-type]
     for part, weights in parts.items():
@@ -149,6 +149,8 @@ def read(source: str) -> tuple[dict[str, Weights], dict[str, int]]:
         if re.search(SUFFIX, source):
             raise BadInput(f"{source}: no such file; check the path")
         path = from_hub(source)
+    if path.match("original/model.pth") and (path.parents[1] / "config.json").exists():
+        path = path.parents[1]  # which states the resolution
     if path.is_file() and path.suffix != ".safetensors":
         return read_official(path), {}
     folder = path if path.is_dir() else path.parent
@@ -179,6 +181,8 @@ def main() -> None:
     if path.exists() and model.fingerprint(model.load(path)[0]) != model.fingerprint(net):
         raise BadInput(f"{path}: holds other weights; use another --out")
     model.save(net, path)
+    if "target_encoder" not in official:
+        print("These weights have only one encoder, so it serves as the target encoder too.")
     print(f"Wrote {path}: {net.config.name}, {net.config.resolution} px, {net.config.fps} fps")
 
 

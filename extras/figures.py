@@ -112,12 +112,16 @@ def panels(count: int, **sharing: bool) -> tuple[Figure, list[Axes]]:
     return figure, plots[:count]
 
 
+def title_of(dataset: str, models: Models) -> str:
+    return f"{dataset} (a part)" if next(iter(models.values()))[0].pairs.is_part else dataset
+
+
 def figure_1a(sets: dict[str, Models]) -> Figure:
     """Models by data sets."""
     series: dict[str, dict[str, Bar]] = defaultdict(dict)
     for dataset, models in sets.items():
         for label, seeds in models.items():
-            series[label][dataset] = headline(seeds, "overall")
+            series[label][title_of(dataset, models)] = headline(seeds, "overall")
     return accuracy_bars(series, "Which video of a pair is impossible?")
 
 
@@ -236,13 +240,14 @@ def from_scores(sets: dict[str, Models], out: Path) -> Iterator[tuple[str, Figur
     yield "1a", figure_1a(sets)
     for dataset, models in sets.items():
         name, first = re.sub(r"\W+", "-", dataset), next(iter(models.values()))[0]
+        title = title_of(dataset, models)
         if "untrained" in models and len(models) > 1:
-            yield f"2a-{name}", figure_2a(dataset, models)
+            yield f"2a-{name}", figure_2a(title, models)
         if dataset == "intphys" and {"overall, visible", "overall, occluded"} & first.rows.keys():
             yield "2b", figure_2b(models, out)
-        yield f"3-{name}", figure_3(dataset, models)
-        yield f"s1-{name}", figure_s1(dataset, models)
-        yield f"s4-{name}", figure_s4(dataset, models)
+        yield f"3-{name}", figure_3(title, models)
+        yield f"s1-{name}", figure_s1(title, models)
+        yield f"s4-{name}", figure_s4(title, models)
         if uncut := [row for row in first.rows if "relabelled" in first.rows[row]]:
             yield "s6", figure_s6(models, uncut)
 
@@ -251,17 +256,27 @@ def gather(loose: list[str], named: list[list[str]]) -> dict[str, Models]:
     """Sort files by data set and model. A file outside any --model goes by the name in its lines."""
     if any(len(words) < 2 for words in named):
         raise BadInput("--model takes a name, and then that model's scores files")
+    files = [(label, path, scores.read(Path(path))) for label, *paths in named for path in paths]
+    unnamed = [("", path, scores.read(Path(path))) for path in loose]
+    if len(loose) > 1:  # a folder's *.jsonl may hold own videos too, and has its controls first
+        unnamed = [file for file in unnamed if any("pair" in line for line in file[2])]
+        unnamed.sort(key=lambda file: (file[2][0].get("model") in GREYS, file[1].count("-")))
     sets: dict[str, Models] = defaultdict(dict)
-    for label, path in [(label, p) for label, *paths in named for p in paths] + [("", p) for p in loose]:
-        pairs = scores.pair_up(scores.read(Path(path)), path)
-        models = sets[str(pairs.labels[0].get("dataset", "pairs"))]
-        if not label:
+    protocols: dict[tuple[str, str], Result] = {}
+    for label, path, lines in files + unnamed:
+        pairs = scores.pair_up(lines, path)
+        dataset = str(pairs.labels[0].get("dataset", "pairs"))
+        models, protocol = sets[dataset], {**lines[0].get("settings", {}), "weights": None}
+        if not label:  # only untrained networks, scored alike, can be taken for seeds of one another
             label = str(pairs.labels[0].get("model", Path(path).stem))
-            label = path if label in models and label != "untrained" else label  # not a seed of the other
-        if models and pairs.videos != next(iter(models.values()))[0].pairs.videos:
+            alike = protocols.setdefault((dataset, label), protocol) == protocol
+            label = path if label in models and not (label == "untrained" and alike) else label
+        first = next(iter(models.values()))[0].pairs if models else pairs
+        if pairs.videos != first.videos:
             raise BadInput(f"{path}: covers other videos than the files before it; finish them all first")
         if label in models and pairs.contexts != models[label][0].pairs.contexts:
             raise BadInput(f"{path}: has other contexts than the rest of {label}; give it its own --model")
+        pairs = pairs.labelled_like(first)
         models.setdefault(label, []).append(Scored(pairs, stats.analyse(pairs)["rows"]))
     return sets
 
@@ -302,14 +317,7 @@ def main() -> None:
     parser = data.Parser(__doc__)
     add = parser.add_argument
     add("scores", nargs="*", help="scores files")
-    add(
-        "--model",
-        nargs="+",
-        action="append",
-        default=[],
-        metavar=("NAME", "SCORES"),
-        help="one model's files",
-    )
+    add("--model", nargs="+", action="append", default=[], metavar=("NAME", "SCORES"), help="its files")
     add("--log", type=Path, help="a run's log.jsonl, to draw as training.png")
     add("--animate", type=Path, metavar="CHECKPOINT", help="a toy model, to draw as surprise.gif")
     add("--out", type=Path, help="a folder (default: figures/ beside the first input)")

@@ -311,8 +311,10 @@ def test_a_broken_off_download_goes_on(tiny, attempt, refusal, monkeypatch, addr
 def test_wrong_downloads_leave_nothing_behind(tiny, refusal, monkeypatch, address):
     assert "404" in refusal("surprise.py", "--data", "intphys")
     archive = Path(write_intphys())
-    archive.write_bytes(archive.read_bytes()[:3000])
-    assert "damaged" in refusal("surprise.py", "--data", "intphys")
+    whole = archive.read_bytes()
+    for damaged in [whole[:3000], whole[:-8] + bytes(4) + whole[-4:]]:  # cut short; a wrong CRC
+        archive.write_bytes(damaged)
+        assert "damaged" in refusal("surprise.py", "--data", "intphys")
     source = Source(f"{address}/dev.tar.gz", "0" * 64)
     monkeypatch.setitem(BENCHMARKS, "intphys", replace(BENCHMARKS["intphys"], source=source))
     assert "wrong checksum" in refusal("surprise.py", "--data", "intphys")

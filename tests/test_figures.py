@@ -39,6 +39,20 @@ def test_bars_show_the_accuracies():
     assert figures.headline(sets["pairs"]["seeds"], "overall") == pytest.approx((50, 30.4, 69.6))
 
 
+def test_a_folders_files_sort_themselves():
+    def file(name, model, skip=2, **labels):
+        made = right_of(1, 2, model=model, settings={"skip": skip, "weights": name}, **labels)
+        return write_lines(f"{name}.jsonl", made)
+
+    paths = [file("d-copy", "copy"), file("d-skip5", "L", 5), file("d-skip5-u0", "untrained", 5)]
+    paths += [file("d-u0", "untrained"), file("d-u1", "untrained"), file("d", "L", tags=["visible"])]
+    paths.append(write_lines("own.jsonl", [{"format": 1, "video": "v", "contexts": [2], "surprise": [[1]]}]))
+    models = figures.gather(paths, [])["pairs"]
+    expected = [("L", 1), ("d-skip5.jsonl", 1), ("copy", 1), ("untrained", 2), ("d-skip5-u0.jsonl", 1)]
+    assert [(name, len(seeds)) for name, seeds in models.items()] == expected
+    assert "overall, visible" in models["copy"][0].rows
+
+
 def test_files_of_different_videos_are_not_set_side_by_side(refusal):
     whole, part = write_lines("whole.jsonl", right_of(3, 4)), write_lines("part.jsonl", right_of(1, 2))
     assert "part.jsonl: covers other videos" in refusal("extras/figures.py", whole, part)

@@ -154,14 +154,32 @@ def test_several_files_a_side_get_welchs_test(results):
 def test_one_file_a_side_gets_a_paired_bootstrap(results):
     a, b = write_lines("a.jsonl", right_of(60, 100)), write_lines("b.jsonl", right_of(50, 100)[::-1])
     found = results(a, "--vs", b)["comparison"]["paired"]["overall"]
-    expected = [10, *(100 * scipy.stats.beta(10, 90).ppf([0.025, 0.975]))]  # ten gains, and no losses
-    assert list(found["difference"].values()) == pytest.approx(expected, abs=0.6) and found["p"] < 0.001
+    shares = np.random.default_rng(0).dirichlet([10, 90, 1], 99_999)  # gains, ties and the unseen scene
+    expected = [10, np.quantile(shares @ [100, 0, -100], 0.025), np.quantile(shares @ [100, 0, 100], 0.975)]
+    assert list(found["difference"].values()) == pytest.approx(expected, abs=0.6) and found["p"] < 0.004
+
+
+@pytest.mark.parametrize("gains, losses", [(1, 0), (3, 0), (8, 3), (2, 5)])
+def test_the_paired_p_is_the_sign_tests(results, gains, losses):
+    ties = [(0, 1)] * 30
+    a = write_lines("a.jsonl", lines([(0, 1)] * gains + [(1, 0)] * losses + ties))
+    b = write_lines("b.jsonl", lines([(1, 0)] * gains + [(0, 1)] * losses + ties))
+    exact = scipy.stats.binomtest(gains, gains + losses, alternative="greater").pvalue
+    assert results(a, "--vs", b)["comparison"]["paired"]["overall"]["p"] == pytest.approx(exact, abs=0.03)
+
+
+def test_a_tiny_group_widens_the_interval_of_the_mean_over_groups(rows):
+    table = rows(right_of(200, 200, group="big") + right_of(2, 2, group="small"))
+    assert table["overall"]["avg"]["accuracy"]["low"] < 70
 
 
 def test_awkward_comparisons_get_plain_statements(results, refusal):
     a, b, c, d = (write_lines(f"{name}.jsonl", right_of(5, 5)) for name in "abcd")
     assert "no variance on either side" in results(a, b, "--vs", c, d)["printed"]
-    assert "no variance between scenes" in results(a, "--vs", b)["printed"]
+    assert results(a, "--vs", b)["comparison"]["paired"]["overall"]["p"] == 1
+    few = write_lines("few.jsonl", right_of(1, 5, dataset="grasp", whole=2048))
+    three = results(few, a, "--vs", b)
+    assert "g" not in three["comparison"]["headline"]["overall"] and "a part of grasp" in three["printed"]
     assert (
         "only 3 of their 5 pairs" in results(a, "--vs", write_lines("part.jsonl", right_of(1, 3)))["printed"]
     )

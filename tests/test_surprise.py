@@ -55,6 +55,24 @@ def test_own_pairs_are_reported_by_group(tiny, command):
     assert ["overall", "3", "50.0"] in rows
 
 
+def test_no_video_in_a_folder_is_passed_over(tiny):
+    write_pairs(1, "all/deep/er")
+    write_video("all/misc/loose.mp4", noise(2))
+    write_images("all", noise(16))
+    names = [one.label["video"] for one in own.videos([Path("all")])]
+    assert names == ["deep/er/possible/0", "deep/er/impossible/0", "all", "all/misc/loose.mp4"]
+
+
+def test_own_pairs_go_on_after_a_broken_one_is_replaced(tiny, command):
+    write_pairs(2)
+    Path("pairs/possible/0/frame9.png").write_text("junk")
+    output = launch("surprise.py", "--data", "pairs", torchrun=processes(2)).communicate(timeout=100)[0]
+    [path] = tiny.parent.glob("*.jsonl")
+    assert output.count("frame9.png: not a readable") == 1 and len(read_lines(path)) == 2
+    command("surprise.py", "--data", write_pairs(2))
+    assert len(read_lines(path)) == 4
+
+
 def test_ordinary_commands_never_share_a_file(tiny, command):
     write_images("a/v", noise(18))
     write_images("b/v", noise(18, seed=1))
@@ -141,6 +159,7 @@ def test_a_file_never_mixes_weights_settings_or_videos(tiny, command, refusal):
     assert "stride: 2 there, 4 here" in refusal(*usual, "--stride", 4)
     assert "weights" in refusal(*usual, "--untrained", 5)
     assert "weights" in refusal(*usual, "--checkpoint", save_tiny("other.pt", seed=1))
+    assert "not among these videos" in refusal(*usual, "--data", "pairs/possible/0")
     write_images("pairs/possible/0", noise(18, seed=9))
     assert "possible/0: has changed" in refusal(*usual)
     assert Path("s.jsonl").read_bytes() == before

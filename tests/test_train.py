@@ -2,6 +2,7 @@ import math
 import os
 import signal
 import socket
+import subprocess
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -144,6 +145,26 @@ def test_ctrl_c_reaches_the_workers_too_and_still_saves(videos):
     assert f"stopped at step {step_of('runs/toy')}" in output and "Traceback" not in output
 
 
+def test_a_dead_worker_is_one_line_and_a_run_is_never_shared(videos, refusal):
+    usual = ["train.py", "--data", videos, "--batch", 2, "--steps", 1000, "--workers", 2]
+    process = launch(*usual)
+    wait_for_step(process, "runs/toy", 1)
+    assert "another command is writing it" in refusal(*usual)
+    os.kill(children(process)[0], signal.SIGKILL)
+    output = process.communicate(timeout=60)[0]
+    assert "a loader worker died" in output and "Traceback" not in output
+
+
+def children(process):
+    return [int(pid) for pid in subprocess.check_output(["pgrep", "-P", str(process.pid)]).split()]
+
+
+def test_a_run_goes_on_after_its_videos_have_moved(small_b, videos, command):
+    command(*small_b, "--steps", 1, "--batch", 2, "--workers", 0, "--data", videos)
+    moved = Path(videos).rename("elsewhere")
+    assert "at step 1 of 1" in command(*small_b, "--steps", 1, "--batch", 2, "--data", moved)
+
+
 def test_two_nodes_train_together_and_one_may_die(command):
     """Killing a node's worker is a crash: it gets no chance to save or to say goodbye."""
     with socket.socket() as probe:
@@ -153,8 +174,8 @@ def test_two_nodes_train_together_and_one_may_die(command):
     place = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port, "--node-rank"]
     first, second = (launch(*usual, "--out", "two", torchrun=[*place, rank]) for rank in (0, 1))
     wait_for_step(first, "two", 3)
-    for worker in Path(f"/proc/{second.pid}/task/{second.pid}/children").read_text().split():
-        os.kill(int(worker), signal.SIGKILL)
+    for worker in children(second):
+        os.kill(worker, signal.SIGKILL)
     second.kill()
     assert "lost another process" in first.communicate(timeout=100)[0]
     assert 3 <= (step := step_of("two")) < 40

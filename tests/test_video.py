@@ -87,6 +87,9 @@ KINDS = {
     "avi": lambda: write_clock("a.avi", codec="mpeg4"),
     "avi with reordered frames": lambda: write_clock("a.avi"),
     "mov": lambda: write_clock("a.mov"),
+    "mts": lambda: write_clock("a.mts"),
+    "mpg": lambda: write_clock("a.mpg", codec="mpeg2video"),
+    "wmv": lambda: write_clock("a.wmv", codec="wmv2"),
     "gif": lambda: write_clock("a.gif", fps=10, codec="gif", pixels="rgb8"),
     "odd name": lambda: write_clock("a.mp4").rename("Mon été: 100%d $x$.MP4"),
     "turned left": lambda: turned(90),
@@ -194,9 +197,9 @@ def test_lists_and_folders_mix():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).touch()
     Path("set/loop").symlink_to(Path("set").absolute())
-    Path("set/list.txt").write_bytes('\ufeffété 1.mp4\r\n\r\n"/far/b.mp4" \r\n'.encode())
+    Path("set/list.txt").write_bytes('\ufeffété 1.mp4\r\n\r\n"/far/b.mp4" \r\nc 2.avi 17\r\n'.encode())
     source = clips.Videos(CONFIG, [Path("set"), Path("set/list.txt")], 1, 1)
-    expected = ["set/a/x.MKV", "set/b/c/y.gif", "set/été 1.mp4", "/far/b.mp4"]
+    expected = ["set/a/x.MKV", "set/b/c/y.gif", "set/été 1.mp4", "/far/b.mp4", "set/c 2.avi"]
     assert set(source.candidates(np.random.default_rng(0))) == {Path(name).absolute() for name in expected}
 
 
