@@ -32,9 +32,9 @@ class Grid(NamedTuple):
     def size(self) -> int:
         return self.time * self.rows * self.columns
 
-    def positions(self) -> Tensor:
+    def positions(self, device: torch.device | None = None) -> Tensor:
         """Every token's (time, row, column), as (1, N, 3)."""
-        return torch.cartesian_prod(*(torch.arange(size) for size in self))[None].float()
+        return torch.cartesian_prod(*(torch.arange(size, device=device) for size in self))[None].float()
 
 
 class Mask(NamedTuple):

@@ -10,9 +10,12 @@ Shapes: B clips of T frames, N tokens a clip, of which K are context and M are t
 """
 
 import copy
+import functools
 import hashlib
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -56,9 +59,6 @@ class Config:
         return Grid(frames // TUBELET, resolution // self.patch, resolution // self.patch)
 
 
-IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])  # the mean and SD of each colour
-
-
 def toy(name: str, width: int, depth: int, heads: int) -> Config:
     """A model for a laptop: 3 x 3 patches a frame. docs/toy.md gives the reason for each value."""
     small = Config(name, width, depth, heads, heads, predictor_width=width, predictor_depth=depth + 1)
@@ -85,16 +85,16 @@ class VJEPA(nn.Module):
         self.target_encoder = copy.deepcopy(self.encoder) if latent else nn.Identity()
         self.target_encoder.requires_grad_(False)
 
-    def forward(self, clips: Tensor, masks: list[Mask], token: int | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, clips: Tensor, masks: list[Mask]) -> tuple[Tensor, Tensor]:
         """The error under each mask for each clip, (masks, B), and the targets it was measured against.
 
-        `clips` is (B, T, H, W, 3), from 0 to 255. Mask i uses mask token i, unless `token` is given.
+        `clips` is (B, T, H, W, 3), from 0 to 255. Each mask has a mask token of its own.
         """
         patches, where = tokenise(clips, self.config)  # (B, N, pixels), (1, N, 3)
         targets = self.targets(patches, where)  # (B, N, D), once for all masks
         errors = []
-        for i, mask in enumerate(masks):
-            prediction = self.predict(patches, where, mask, i if token is None else token)  # (B, M, D)
+        for token, mask in enumerate(masks):
+            prediction = self.predict(patches, where, mask, token)  # (B, M, D)
             errors.append(self.distance(prediction, take(targets, mask.hidden)).mean(dim=1))  # (B,)
         return torch.stack(errors), targets
 
@@ -123,14 +123,28 @@ class VJEPA(nn.Module):
         for target, online in zip(self.target_encoder.parameters(), self.encoder.parameters()):
             target.lerp_(online, 1 - momentum)
 
+    @property
+    def device(self) -> torch.device:
+        return self.predictor.mask_tokens.device
+
 
 def tokenise(clips: Tensor, config: Config) -> tuple[Tensor, Tensor]:
     """Cut (B, T, H, W, 3) into patches of 2 frames, by time, row, then column. Say where each one lies."""
     grid, side = config.grid(frames=clips.shape[1], resolution=clips.shape[2]), config.patch
     x = clips.reshape(-1, grid.time, TUBELET, grid.rows, side, grid.columns, side * 3)
     x = x.permute(0, 1, 3, 5, 2, 4, 6).reshape(len(clips), grid.size, -1)
-    mean, std = 255 * IMAGENET.to(x.device).repeat(1, x.shape[-1] // 3)
-    return x.to(torch.float32, copy=True).sub_(mean).div_(std), grid.positions().to(x.device)
+    return normalise(x), grid.positions(x.device)
+
+
+def normalise(pixels: Tensor) -> Tensor:
+    """Rows of r, g, b, r, g, b ..., from 0 to 255, scaled by ImageNet's mean and SD of each colour."""
+    mean, std = imagenet(pixels.device).repeat(1, pixels.shape[-1] // 3)
+    return pixels.to(torch.float32, copy=True).sub_(mean).div_(std)
+
+
+@functools.cache  # a copy to a GPU makes the host wait for it
+def imagenet(device: torch.device) -> Tensor:
+    return 255 * torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=device)
 
 
 def take(tokens: Tensor, indices: Tensor) -> Tensor:
@@ -277,13 +291,17 @@ PARTS = ("encoder", "target_encoder", "predictor")
 
 
 def save(net: VJEPA, path: Path, **resuming: Any) -> None:
-    """Write a checkpoint. Whatever happens, `path` holds the whole old one or the whole new one."""
     weights = {part: getattr(net, part).state_dict() for part in PARTS}
+    write({"format": FORMAT, "config": asdict(net.config), **weights, **resuming}, path)
+
+
+def write(checkpoint: dict[str, Any], path: Path) -> None:
+    """Whatever happens, `path` holds the whole old checkpoint or the whole new one."""
     partial = path.with_name(path.name + ".partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            torch.save({"format": FORMAT, "config": asdict(net.config), **weights, **resuming}, file)
+            torch.save(checkpoint, file)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -305,26 +323,32 @@ def load(path: Path) -> tuple[VJEPA, dict[str, Any]]:
     if not isinstance(checkpoint, dict) or "format" not in checkpoint:
         raise BadInput(f"{path}: not a peekaboo checkpoint; {way_out}")
     if checkpoint["format"] != FORMAT:
-        raise BadInput(f"{path}: format {checkpoint['format']} is unknown here; update peekaboo")
+        raise BadInput(f"{path}: format {checkpoint['format']} is not a V-JEPA's that this peekaboo knows")
     return assemble(checkpoint, path), checkpoint
 
 
 def assemble(checkpoint: dict[str, Any], source: Path | str) -> VJEPA:
-    """Build a model around given weights, strictly: a missing, extra or misshapen one is an error."""
-    try:
+    with strictly(source):
         with torch.device("meta"):  # no time or memory spent on weights about to be replaced
             net = VJEPA(Config(**checkpoint["config"]))
         for part in PARTS:
             getattr(net, part).load_state_dict(checkpoint[part], assign=True)
-    except (KeyError, TypeError, RuntimeError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise BadInput(f"{source}: incomplete or misshapen ({cause}); get a new copy") from error
     return net
 
 
-def fingerprint(net: VJEPA) -> str:
+@contextmanager
+def strictly(source: Path | str) -> Iterator[None]:
+    """A missing, extra or misshapen weight is an error, in one line."""
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise BadInput(f"{source}: incomplete or misshapen ({cause}); get a new copy") from error
+
+
+def fingerprint(net: nn.Module) -> str:
     """A short name for exactly these weights."""
     digest = hashlib.sha256(repr(net.config).encode())
     for tensor in net.state_dict().values():
-        digest.update(tensor.contiguous().numpy().data)
+        digest.update(tensor.cpu().contiguous().numpy().data)
     return digest.hexdigest()[:16]

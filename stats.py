@@ -19,8 +19,8 @@ import numpy as np
 import scipy.stats
 
 import data
-from data import BadInput, printout, scores
-from data.scores import AVG, IMPOSSIBLE, LOWEST, MAX, POSSIBLE, Pairs
+from data import BadInput, plots, printout, scores
+from data.scores import AVG, IMPOSSIBLE, LOWEST, MAX, POSSIBLE, Line, Pairs
 
 DRAWS = 2000
 Groups = list[np.ndarray]  # a row of a table: the indices of each group's pairs
@@ -164,6 +164,29 @@ def paired(a: Pairs, b: Pairs, groups: Groups, weights: np.ndarray) -> Result:
     return {"means": [a.accuracy(groups), b.accuracy(groups)], "difference": difference, "p": p}
 
 
+def perturbations(lines: list[Line]) -> Result | None:
+    """LeWorldModel's test: at each step, a paired t-test of perturbed against untouched trajectories."""
+    curves = scores.trajectories(lines)  # for each kind: (trajectories, steps)
+    if curves is None:
+        return None
+    steps = [span[1] for span in lines[0].get("spans", [])] or lines[0].get("starts")
+    result: Result = {"steps": steps or list(range(curves["untouched"].shape[1])), "curves": {}, "tests": {}}
+    for name, values in curves.items():
+        error = values.std(axis=0, ddof=len(values) > 1) / math.sqrt(len(values))
+        result["curves"][name] = {"mean": values.mean(axis=0).tolist(), "se": error.tolist()}
+    for high, low in [("visual", "untouched"), ("physical", "untouched"), ("physical", "visual")]:
+        if high in curves and low in curves:
+            gaps = np.where(np.isclose(curves[high], curves[low], atol=0), 0, curves[high] - curves[low])
+            by_step = [above_zero(gap) for gap in gaps.T]
+            change = gaps.any(axis=0).argmax()  # the first step at which they differ
+            result["tests"][f"{high} - {low}"] = {
+                "change": result["steps"][change],
+                **by_step[change],
+                "by_step": by_step,
+            }
+    return result
+
+
 def compare(first: list[Pairs], second: list[Pairs]) -> Result:
     """Is the first side more accurate than the second, on the pairs that every file has?"""
     covered = [pairs.videos for pairs in first + second]
@@ -189,35 +212,14 @@ def compare(first: list[Pairs], second: list[Pairs]) -> Result:
     return result
 
 
-def draw(files: dict[str, Result], sides: dict[str, list[str]], path: Path) -> None:
-    """The headline accuracy of each property: a file's with its interval, or a side's file by file."""
-    from matplotlib.figure import Figure  # slow to import, so only when all else has gone well
-
-    names = printout.main_rows([result["rows"] for result in files.values()])
-    figure = Figure(figsize=(9, 1.2 + len(names) * (0.2 + 0.06 * len(sides))), layout="constrained")
-    plot, marks = figure.subplots(), {}
-    for i, (label, side) in enumerate(sides.items()):
-        for rows in (files[file]["rows"] for file in side):
-            shown = [(y, rows[name]["avg"]["accuracy"]) for y, name in enumerate(names) if name in rows]
-            y, value, low, high = np.array([(y, e["value"], e["low"], e["high"]) for y, e in shown]).T
-            y += 0.7 * ((i + 0.5) / len(sides) - 0.5)
-            [marks[label]] = plot.plot(value, y, "o", color=f"C{i}", markersize=5, clip_on=False)
-            if len(side) == 1:
-                plot.hlines(y, low, high, color=f"C{i}")
-    plot.axvline(50, color="grey", linestyle="--", linewidth=1)
-    plot.set_yticks(range(len(names)), names, parse_math=False)
-    plot.set(xlim=(0, 100), ylim=(len(names) - 0.5, -0.5), xlabel="pair accuracy, % (chance is 50)")
-    plot.spines[["top", "right"]].set_visible(False)
-    legend = figure.legend(marks.values(), marks, loc="outside upper center", ncols=3, frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    figure.savefig(path, dpi=130)
-
-
 def main() -> None:
     args = parse()
-    pairs = {path: scores.pair_up(scores.read(Path(path)), path) for path in args.scores + args.vs}
-    files = {path: analyse(one) for path, one in pairs.items()}
+    pairs, files = {}, {}
+    for path in args.scores + args.vs:
+        pairs[path] = scores.pair_up(lines := scores.read(Path(path)), path)
+        files[path] = analyse(pairs[path]) | (
+            {"perturbations": test} if (test := perturbations(lines)) else {}
+        )
     results: Result = {"files": files}
     if args.vs:
         results["comparison"] = compare(*([pairs[p] for p in side] for side in (args.scores, args.vs)))
@@ -232,7 +234,10 @@ def main() -> None:
     out = args.out or first.with_name(f"{first.stem}-stats{suffix}")
     out.mkdir(parents=True, exist_ok=True)
     (out / "stats.json").write_text(json.dumps(results, indent=1, allow_nan=False))
-    draw(files, sides, out / "stats.png")
+    if all("perturbations" in result for result in files.values()):
+        plots.perturbations(files, out / "stats.png")
+    else:
+        plots.accuracies(files, sides, out / "stats.png")
     print(f"Wrote {out / 'stats.json'} and {out / 'stats.png'}")
 
 

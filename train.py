@@ -99,18 +99,15 @@ def train(run: Run, recipe: Recipe, batches: clips.Loader, device: torch.device,
             run.watch(targets)
 
         limit = 10.0 if step > recipe.warmup * recipe.steps else math.inf
-        norms = [nn.utils.clip_grad_norm_(m.parameters(), limit) for m in (net.encoder, net.predictor)]
-        mean_loss = sum(ranks.gather(loss.item())) / ranks.COUNT
-        if not math.isfinite(mean_loss + sum(norms)):
-            raise BadInput(f"step {step}: the loss is not finite; {run.path} is left as it was")
-
+        for module in (net.encoder, net.predictor):
+            nn.utils.clip_grad_norm_(module.parameters(), limit)
         for optimizer in run.optimizers:
             for group in optimizer.param_groups:
                 group.update(lr=lr, weight_decay=decay if group["decays"] else 0.0)
             optimizer.step()
             optimizer.zero_grad()
         net.update_target(momentum)
-        run.finish_step(mean_loss, lr=lr, weight_decay=decay, momentum=momentum)
+        run.finish_step(loss, lr=lr, weight_decay=decay, momentum=momentum)
 
 
 def optimizers_for(net: model.VJEPA, recipe: Recipe) -> list[Optimizer]:
@@ -175,7 +172,7 @@ def parse() -> argparse.Namespace:
     parser = data.Parser(__doc__)
     add, count = parser.add_argument, data.whole(1)
     add("--size", choices=model.SIZES, default="toy", help="the model, and with it the recipe")
-    add("--data", nargs="+", default=["toy"], help="folders of videos, and lists of paths")
+    add("--data", nargs="+", default=["toy"], help="folders of videos and lists of paths; or episodes (.h5)")
     add("--out", type=Path, help="the run's folder (default: runs/SIZE)")
     add("--steps", type=count, help="also scales the warm-up and every schedule")
     add("--batch", type=count, help="clips in a step, over all processes")

@@ -1,6 +1,7 @@
 """What the stages read and write, one file a job. Here: how they all refuse bad input."""
 
 import argparse
+import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -42,6 +43,15 @@ def whole(least: int, most: int = 2**31) -> Callable[[str], int]:
         return int(text)
 
     return number
+
+
+def optional(module: str, extra: str) -> Any:
+    """Import a library that only some users need."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        way_out = f'install the extra that has it, with pip install ".[{extra}]" in peekaboo\'s folder'
+        raise BadInput(f"this needs {error.name or module}; {way_out}") from error
 
 
 def differences(there: dict[str, Any], here: dict[str, Any]) -> str:

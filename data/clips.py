@@ -1,4 +1,4 @@
-"""Training clips, from the toy world or from video files, with their masks.
+"""Training clips, from the toy world, video files or episodes, with their masks.
 
 A step's clips and masks depend on the seed and the step alone. So any process can make any part of
 any batch, and a resumed run sees what an unbroken one would have seen.
@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 import masks
-from data import BadInput, counted, toy, video
+from data import BadInput, counted, episodes, toy, video
 from masks import GROUP, Mask
 from model import Config
 
@@ -57,6 +57,20 @@ class Toy:
         rng = default_rng([WORLDS, *key])
         worlds = self.worlds[rng.integers(self.limit, size=GROUP)] if self.limit else toy.draw(rng, GROUP)
         return toy.render(toy.simulate(worlds[rows], self.config.frames), self.config.resolution)
+
+
+class Episodes:
+    """Runs of steps from an HDF5 file, neither cropped nor mirrored: places mean something there."""
+
+    def __init__(self, config: Config, path: Path, fraction: float) -> None:
+        found = episodes.listed(path, shortest=config.frames)
+        self.pools = episodes.Pools(found[: max(1, round(fraction * len(found)))], config.resolution)
+        self.config, self.name = config, self.pools.name
+
+    def clips(self, key: list[int], rows: slice, skipped: dict[str, str]) -> Tensor | None:
+        (_, step, _), frames = key, self.config.frames
+        drawn = self.pools.draw(step, frames, GROUP, default_rng([FILES, *key]))
+        return torch.stack([self.pools.held[one][at : at + frames] for one, at in drawn[rows]])
 
 
 class Videos:
@@ -121,6 +135,9 @@ class Videos:
         return np.stack(frames)[:, :, :: rng.choice([1, -1])]  # mirrored, half of the time
 
 
+Source = Toy | Episodes | Videos
+
+
 def crop(height: int, width: int, side: int, rng: Generator) -> tuple[tuple[int, int], slice, slice]:
     """The paper's random resized crop, as a size to scale frames to and the square to keep of that."""
     for _ in range(10):
@@ -160,7 +177,7 @@ def listed(source: Path) -> list[str]:
 
 def source(
     config: Config, data: list[str], video_fraction: float, frame_fraction: float, clips: int | None
-) -> Toy | Videos:
+) -> Source:
     """What train.py's --data names, cut down as its other flags ask."""
     if not (0 < video_fraction <= 1 and 0 < frame_fraction <= 1):
         raise BadInput("--video-fraction and --frame-fraction must be above 0, and at most 1")
@@ -170,13 +187,18 @@ def source(
         return Toy(config, clips)
     if clips:
         raise BadInput("--clips limits the toy world; for videos, use --video-fraction")
-    return Videos(config, [Path(name) for name in data], video_fraction, frame_fraction)
+    paths = [Path(name) for name in data]
+    if path := next(filter(episodes.meant, paths), None):
+        if len(paths) > 1 or frame_fraction < 1:
+            raise BadInput(f"{path}: episodes are trained on alone, and with no --frame-fraction")
+        return Episodes(config, path, video_fraction)
+    return Videos(config, paths, video_fraction, frame_fraction)
 
 
 class MicroBatches(Dataset[Batch]):
     """Item (step, rows) is those rows of that step's global batch. They lie within one group."""
 
-    def __init__(self, source: Toy | Videos, mask: str, seed: int) -> None:
+    def __init__(self, source: Source, mask: str, seed: int) -> None:
         self.source, self.mask, self.seed = source, mask, seed
 
     def __getitem__(self, item: tuple[int, range]) -> Batch:
@@ -205,7 +227,7 @@ class Loader(Iterator[Batch]):
 
     def __init__(
         self,
-        source: Toy | Videos,
+        source: Source,
         mask: str,
         seed: int,
         steps: range,
@@ -213,7 +235,9 @@ class Loader(Iterator[Batch]):
         workers: int | None,
     ) -> None:
         gpu = torch.cuda.is_available()
-        if workers is None:  # on a CPU, toy clips are too cheap to be worth another process
+        if isinstance(source, Episodes):  # already in memory, and each worker would hold a copy
+            workers = 0
+        elif workers is None:  # on a CPU, toy clips are too cheap to be worth another process
             cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             workers = min(max(cores, 1), 12) if gpu or isinstance(source, Videos) else 0
         loader = DataLoader(

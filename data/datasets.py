@@ -1,7 +1,7 @@
 """From a command line's --data to the videos that it names, and the protocol to score them by."""
 
 import argparse
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,11 +9,11 @@ from pathlib import Path
 from numpy.random import default_rng
 
 import data
-from data import BadInput, download, own, ranks, toy, video
+from data import BadInput, download, episodes, own, ranks, toy, video
 from data.benchmarks import BENCHMARKS, SHORT, Benchmark
 from data.footage import Protocol, Video, labelled
+from data.scores import PERTURBATIONS
 from masks import TUBELET
-from model import Config
 
 # Training draws from none of these seeds. Tune on toy-dev, and report on toy.
 TOYS = {"toy": 1001, "toy-dev": 1002}
@@ -21,17 +21,20 @@ TOY_SCENES = 50  # for each property and condition, so 100 pairs
 SETTINGS = ("skip", "window", "stride", "contexts", "resolution")
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, windows: bool = True) -> None:
     names = ", ".join([*TOYS, *BENCHMARKS])
     add = parser.add_argument
     add("--data", nargs="+", default=["toy"], help=f"{names}; or your own videos, or pairs")
     add("--root", type=Path, help="where the benchmark lies (default: downloads/NAME)")
+    add("--scenes", type=data.whole(1), help="score only this many, taken from all groups in turn")
     add = parser.add_argument_group("the protocol (default: the paper's, for that data)").add_argument
     add("--skip", type=data.whole(1), help="keep every SKIP-th frame")
+    add("--resolution", type=data.whole(1, 1024), help="default: the model's")
+    if not windows:
+        return parser.set_defaults(window=None, stride=None, contexts=None)
     add("--window", type=data.whole(4, 256), help="kept frames that the model takes in at once")
     add("--stride", type=data.whole(1), help="kept frames from one window to the next")
     add("--contexts", type=data.whole(1), nargs="+", help="how many frames of a window it may see")
-    add("--resolution", type=data.whole(1, 1024), help="default: the model's")
 
 
 def named(args: argparse.Namespace) -> str | None:
@@ -44,18 +47,21 @@ def named(args: argparse.Namespace) -> str | None:
     return names[0] if names else None
 
 
-def protocol(args: argparse.Namespace, config: Config) -> Protocol:
+def protocol(args: argparse.Namespace, resolution: int, fps: float, patch: int = 1) -> Protocol:
+    """What the flags ask for, and otherwise what suits the data and a model of this input."""
     if (name := named(args)) in BENCHMARKS:
         usual = BENCHMARKS[name].protocol
     elif name:
         usual = Protocol(skip=1, window=16, contexts=(4, 8))
+    elif episodes.meant(Path(args.data[0])):  # one token ahead, for a curve that has every step
+        usual = Protocol(skip=1, window=8, contexts=(6,))
     else:
-        usual = Protocol(None, window=16, contexts=SHORT, fps=None if args.skip else config.fps)
+        usual = Protocol(None, window=16, contexts=SHORT, fps=None if args.skip else fps)
     window = args.window or usual.window
     scaled = [max(1, c * window // usual.window // TUBELET) * TUBELET for c in usual.contexts]
     given = {key: getattr(args, key) or getattr(usual, key) for key in SETTINGS}
     given["contexts"] = tuple(sorted(set(args.contexts or scaled)))
-    given["resolution"] = args.resolution or config.resolution
+    given["resolution"] = args.resolution or resolution
     chosen = replace(usual, **given)
 
     for flag, frames in [("--window", window), *(("--contexts", c) for c in chosen.contexts)]:
@@ -64,15 +70,19 @@ def protocol(args: argparse.Namespace, config: Config) -> Protocol:
     if chosen.contexts[-1] >= window:
         cause = f"--contexts {chosen.contexts[-1]} leaves nothing of a window of {window} to predict"
         raise BadInput(f"{cause}; use {window - TUBELET} at most, or a longer --window")
-    if chosen.resolution % config.patch:
-        raise BadInput(f"--resolution {chosen.resolution} must be a multiple of {config.patch}")
+    if chosen.resolution % patch:
+        raise BadInput(f"--resolution {chosen.resolution} must be a multiple of {patch}")
     return chosen
 
 
 def videos(args: argparse.Namespace) -> list[Video]:
-    name = named(args)
+    name, paths = named(args), [Path(path) for path in args.data]
+    if any(map(episodes.meant, paths)):
+        if len(paths) > 1:
+            raise BadInput(f"{next(filter(episodes.meant, paths))}: episodes are scored on their own")
+        return episode_videos(paths[0], (args.window or 8) * (args.skip or 1), args.scenes)
     if name is None:
-        return own.videos([Path(path) for path in args.data])
+        return sample(own.videos(paths), args.scenes)
     if name in TOYS:
         found = list(toy_test(TOYS[name]))
         whole = len(found) // 2
@@ -85,7 +95,37 @@ def videos(args: argparse.Namespace) -> list[Video]:
         whole = BENCHMARKS[name].pairs
     for one in found:
         one.label |= {"dataset": name, "whole": whole}
-    return found
+    return sample(found, args.scenes)
+
+
+def sample(found: list[Video], count: int | None) -> list[Video]:
+    """The first scene of each group and tag, then the second of each, and so on."""
+    kinds: dict[str, list[str]] = defaultdict(list)
+    for scene, label in {one.label["scene"]: one.label for one in found}.items():
+        kinds[repr([label.get("group"), label.get("tags")])].append(scene)
+    turns = {scene: turn for scenes in kinds.values() for turn, scene in enumerate(scenes)}
+    chosen = set(sorted(turns, key=turns.__getitem__)[:count])
+    return [one for one in found if one.label["scene"] in chosen]
+
+
+def episode_videos(path: Path, shortest: int, count: int | None) -> list[Video]:
+    """Some of a file's episodes. In a test they come in threes: untouched, and two perturbations."""
+    found = episodes.listed(path, shortest)
+    with episodes.opened(path) as file:
+        kinds = [file["perturbation"][one.start] for one in sorted(found)] if "perturbation" in file else []
+    if not kinds:
+        names = {f"{path.name}#{one.number}": one for one in sorted(found[: count or 100])}
+        return [Video({"video": name, "scene": name}, one) for name, one in names.items()]
+    if kinds != [0, 1, 2] * (len(kinds) // 3):
+        raise BadInput(f"{path}: its perturbations do not come in threes; record it again")
+    made, found = [], sorted(found)
+    for trial in range(len(found) // 3)[:count]:
+        for i, group in enumerate(PERTURBATIONS, 1):
+            for possible, one in [(True, found[3 * trial]), (False, found[3 * trial + i])]:
+                pair = f"{trial}/{group}"
+                label = labelled(pair + "/untouched" * possible, str(trial), pair, possible, group)
+                made.append(Video(label | {"dataset": path.stem}, one))
+    return made
 
 
 def toy_test(seed: int) -> Iterator[Video]:

@@ -1,4 +1,4 @@
-"""The results of stats.py, as tables for a terminal."""
+"""The results of stats.py and probe.py, as tables for a terminal."""
 
 import os
 from collections import defaultdict
@@ -46,6 +46,12 @@ def files(results: dict[str, Result], videos: dict[str, Set[Any]]) -> None:
             names = short_names(paths)
             for i in range(0, len(paths), 4):
                 side_by_side({names[path]: results[path] for path in paths[i : i + 4]})
+    for path, result in results.items():
+        if "perturbations" in result:
+            tests = result["perturbations"]["tests"].items()
+            body = [[name, str(one["change"]), f"{one['mean']:.3g}", test(one)] for name, one in tests]
+            print(f"{path}: surprise at the change")
+            print(table(["", "step", "mean", "paired t-test, one-sided"], body))
 
 
 def in_full(path: str, result: Result) -> None:
@@ -59,7 +65,7 @@ def in_full(path: str, result: Result) -> None:
     ]
     print(table(header, body))
 
-    contexts = list(map(str, rows["overall"]["by_context"]))
+    contexts = list(map(str, next(iter(rows.values()))["by_context"]))
     body = [[name, *(f"{v:.1f}" for v in row["by_context"].values())] for name, row in rows.items()]
     print(table(["accuracy by frames of context", *contexts], body))
     if body := [[name, f"{row['relabelled']:.1f}"] for name, row in rows.items() if "relabelled" in row]:
@@ -78,7 +84,8 @@ def side_by_side(results: dict[str, Result]) -> None:
         + [interval(rows[name]["avg"]["accuracy"]) if name in rows else "" for rows in columns]
         for name, row in columns[0].items()
     ]
-    body.append(["overall, as the paper*", "", *(f"{rows['overall']['paper']:.1f}" for rows in columns)])
+    if "overall" in columns[0]:
+        body.append(["overall, as the paper*", "", *(f"{rows['overall']['paper']:.1f}" for rows in columns)])
     print(f"{next(iter(results.values()))['extent']}\n{HEADLINE}\n")
     print(table(["", "pairs", *results], body) + f"* {PAPER}\n")
 
@@ -101,6 +108,19 @@ def comparison(result: Result, first: str, second: str) -> None:
         ]
         print(f"Is A above B, by {title}?\n")
         print(table(["", "A, mean (SD)", "B, mean (SD)", "Welch, one-sided", "Hedges' g", ""], body))
+
+
+def probes(results: dict[str, Result]) -> None:
+    columns = [(kind, key) for kind in ("linear", "mlp") for key in ("mse", "r")]
+    body = [
+        [label, *(f"{row[kind][key]:.3f}" for kind, key in columns)]
+        for name, result in results.items()
+        for label, row in [(name, result), ("  untrained", result.get("untrained", {}))]
+        if "linear" in row
+    ]
+    print(table(["on held-out episodes", "linear MSE", "linear r", "MLP MSE", "MLP r"], body))
+    for name in (name for name, result in results.items() if "note" in result):
+        print(f"{name}: {results[name]['note']}")
 
 
 def short_names(paths: list[str]) -> dict[str, str]:

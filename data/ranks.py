@@ -16,8 +16,8 @@ RANK, COUNT = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1
 FIRST = RANK == 0  # the one that prints, and writes files
 
 
-def join(patience: timedelta) -> torch.device:
-    """Meet the other processes, and take a device. `patience` is how long to wait for a slow one."""
+def join(patience: timedelta = timedelta(days=1)) -> torch.device:
+    """Meet the other processes, and take a device. One may keep the rest waiting, as it downloads."""
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))

@@ -6,14 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
-from data import scores, video
-from data.footage import Protocol, Video
+from data import plots, scores, video
+from data.episodes import Episode
+from data.footage import Video
 from data.printout import table
 from data.scores import AVG, LOWEST, MAX, Line
 
+DRAWN = 20  # unlabelled videos that get a figure
 
-def report(out: Path, videos: list[Video], lines: list[Line], protocol: Protocol) -> None:
-    if lines[0].get("dataset") == "intphys-test":
+
+def report(out: Path, videos: list[Video], lines: list[Line]) -> None:
+    """Only the first process has lines to report."""
+    if lines and lines[0].get("dataset") == "intphys-test":
         return leaderboard(out, lines)
     if any("pair" in line for line in lines):
         pairs = scores.pair_up(lines, out)
@@ -26,49 +30,31 @@ def report(out: Path, videos: list[Video], lines: list[Line], protocol: Protocol
     if own := [(one, line) for one, line in zip(videos, lines) if "pair" not in line]:
         rows = []
         for number, (one, line) in enumerate(own, 1):
-            figure = out.with_name(f"{out.stem}-{number}.png" if len(own) > 1 else f"{out.stem}.png")
-            draw_curve(one, line, protocol, figure)
+            clocked = isinstance(one.source, Path) and not one.images
+            begin, end = line["spans"][np.min(line["surprise"], axis=0).argmax()]
+            peak = f"{begin:.1f} to {end:.1f} s" if clocked else f"frames {begin} to {end}"
             average, highest = scores.summarise(line)[:, LOWEST]
-            rows.append([line["video"], f"{average:.4f}", f"{highest:.4f}", peak(one, line), str(figure)])
+            figure = out.with_name(f"{out.stem}-{number}.png" if len(own) > 1 else f"{out.stem}.png")
+            if number <= DRAWN:
+                times = (np.arange(8) + 0.5) / 8 * line["spans"][-1][1]
+                plots.curve(line, stills(one, times), "seconds" if clocked else "frame", figure)
+            rows.append(
+                [line["video"], f"{average:.4f}", f"{highest:.4f}", peak, str(figure) * (number <= DRAWN)]
+            )
         print(table(["video", "Avg", "Max", "peak window", "figure"], rows))
 
 
-def peak(one: Video, line: Line) -> str:
-    begin, end = line["spans"][np.min(line["surprise"], axis=0).argmax()]
-    return f"frames {begin} to {end}" if one.images else f"{begin:.1f} to {end:.1f} s"
-
-
-def draw_curve(one: Video, line: Line, protocol: Protocol, path: Path) -> None:
-    """The surprise of each window, at its middle, under a strip of the frames of those times."""
-    from matplotlib.figure import Figure  # slow to import, and most runs draw nothing
-
-    spans, curves = np.array(line["spans"]), np.array(line["surprise"])
-    middles, lowest, end = spans.mean(axis=1), curves.min(axis=0), spans[-1, 1]
-    pictures = [still(one, (i + 0.5) / 8 * end) for i in range(8)]
-    height, width, _ = pictures[0].shape
-    tall = 11 / 8 * min(height / width, 2)
-    figure = Figure(figsize=(12, 3.8 + tall), layout="constrained")
-    strip, plot = figure.subplots(2, sharex=True, height_ratios=[tall, 3])
-    for i, picture in enumerate(pictures):
-        strip.imshow(picture, extent=((i + 0.01) / 8 * end, (i + 0.99) / 8 * end, 0, 1), aspect="auto")
-    strip.set_axis_off()
-    strip.set_title(line["video"].encode(errors="replace").decode(), loc="left", parse_math=False)
-    for context, curve in zip(protocol.contexts, curves):
-        plot.plot(middles, curve, linewidth=1, alpha=0.5, label=f"{context} frames of context")
-    plot.plot(middles, lowest, "k.-" if len(middles) < 60 else "k", label="their minimum")
-    plot.axvspan(*spans[lowest.argmax()], color="gold", alpha=0.2, label="peak window")
-    unit = "frame" if one.images else "seconds"
-    plot.set(xlim=(0, end), xlabel=f"{unit}, at the window's middle", ylabel="surprise")
-    plot.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=7, frameon=False)
-    figure.savefig(path, dpi=110)
-
-
-def still(one: Video, time: float) -> np.ndarray:
+def stills(one: Video, times: np.ndarray) -> list[np.ndarray]:
+    if isinstance(one.source, Episode):
+        return list(one.source.pixels(128).numpy()[times.round().astype(int)])
     assert isinstance(one.source, Path)
     if one.images:
-        return video.image(one.source / one.images[round(time)])
-    with video.opened(one.source) as file:
+        return [video.image(one.source / one.images[round(time)]) for time in times]
+    return [still(one.source, time) for time in times]
+
+
+def still(path: Path, time: float) -> np.ndarray:
+    with video.opened(path) as file:
         [(_, frame)] = itertools.islice(video.at_rate(video.decode(file, time), 1, time), 1)
         height, width = video.upright_size(frame)
         return video.rgb(frame, video.VideoReformatter(), (240, max(1, 240 * width // height)))

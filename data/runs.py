@@ -46,7 +46,7 @@ class Run:
         self.recent: deque[Tensor] = deque(maxlen=48)
         self.collapsed = self.interrupted = False
         self.saved_at = self.logged_at = time.monotonic()
-        self.losses: list[float] = []
+        self.losses: list[Tensor] = []
         self.bar = tqdm(initial=self.step, total=self.steps, unit="step", miniters=0, disable=not ranks.FIRST)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(self, "interrupted", True))
@@ -93,6 +93,8 @@ class Run:
         self.log_file.truncate(kept)
 
     def save(self) -> None:
+        if not torch.stack([weight.isfinite().all() for weight in self.net.parameters()]).all():
+            raise BadInput(f"step {self.step - 1}: the weights are not finite; {self.path} is left as it was")
         if ranks.FIRST and self.step:
             states = [optimizer.state_dict() for optimizer in self.optimizers]
             books = dict(step=self.step, settings=self.settings, skipped=sorted(self.skipped))
@@ -127,13 +129,19 @@ class Run:
         places = torch.linspace(0, targets.shape[1] - 1, 12, device=targets.device).long()
         self.recent.extend(targets[:, places])
 
-    def finish_step(self, loss: float, **values: float) -> None:
+    def finish_step(self, loss: Tensor, **values: float) -> None:
+        """Reading a loss makes the host wait for the device, so they are read only now and then."""
         self.step += 1
         self.losses.append(loss)
-        self.bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
         self.bar.update()
-        if ranks.FIRST and (self.step % min(10, math.ceil(self.steps / 100)) == 0 or self.done):
-            self.log(values)
+        if self.step % min(10, math.ceil(self.steps / 100)) == 0 or self.done:
+            mean = sum(ranks.gather(torch.stack(self.losses).mean().item())) / ranks.COUNT
+            if not math.isfinite(mean):
+                raise BadInput(f"step {self.step - 1}: the loss is not finite; {self.path} is left as it was")
+            self.bar.set_postfix(loss=f"{mean:.3f}", refresh=False)
+            if ranks.FIRST:
+                self.log({"loss": mean, **values})
+            self.losses = []
         if self.done or time.monotonic() - self.saved_at > SAVE_EVERY:
             self.save()
 
@@ -143,7 +151,7 @@ class Run:
 
     def log(self, values: dict[str, float]) -> None:
         now, steps = time.monotonic(), len(self.losses)
-        row: dict[str, Any] = {"step": self.step, "loss": sum(self.losses) / steps, **values}
+        row: dict[str, Any] = {"step": self.step, **values}
         row["clips_per_second"] = steps * self.settings["batch"] / (now - self.logged_at)
         row["skipped_files"] = len(self.skipped)
         if len(self.recent) > 1:
@@ -156,7 +164,7 @@ class Run:
             self.collapsed = row["collapsed"]
         self.log_file.write(json.dumps(row).encode() + b"\n")
         self.log_file.flush()
-        self.logged_at, self.losses = now, []
+        self.logged_at = now
 
     def warn(self, text: str) -> None:
         if ranks.FIRST:

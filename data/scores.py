@@ -17,6 +17,7 @@ FORMAT = 1
 AVG, MAX = 0, 1
 POSSIBLE, IMPOSSIBLE = 0, 1
 LOWEST = -1  # in place of a context: the minimum over all of them, window by window
+PERTURBATIONS = ("visual", "physical")  # the groups of LeWorldModel's test
 
 LABELS = ("video", "scene", "pair", "group", "properties", "tags", "dataset", "whole", "model", "contexts")
 
@@ -71,6 +72,7 @@ class Pairs:
         for i, label in enumerate(self.labels):
             group, properties = label["group"], label.get("properties", [])
             names = [(0, "overall"), (1, f"group {group}"), *((2, name) for name in properties)]
+            names = names[1:2] if group in PERTURBATIONS else names  # those are never averaged together
             for kind, name in set(names):
                 for tag in {"", *label.get("tags", [])}:
                     rows[kind, name, tag].setdefault(group, []).append(i)
@@ -116,6 +118,21 @@ def pair_up(lines: list[Line], path: Path | str) -> Pairs:
         labels.append({key: pair[1][key] for key in LABELS if key in pair[1]})
         values.append([summarise(line) for line in pair])
     return Pairs(labels, np.array(values))
+
+
+def trajectories(lines: list[Line]) -> dict[str, np.ndarray] | None:
+    """The curves of a perturbation test, by kind and then scene. None, if the lines are anything else."""
+    kinds: dict[str, dict[str, np.ndarray]] = {name: {} for name in ("untouched", *PERTURBATIONS)}
+    for line in lines:
+        if line.get("group") not in PERTURBATIONS or "pair" not in line:
+            return None
+        kind = "untouched" if line["possible"] else line["group"]
+        kinds[kind][line["scene"]] = np.min(line["surprise"], axis=0)
+    kinds = {name: curves for name, curves in kinds.items() if curves}
+    scenes = sorted(set.intersection(*map(set, kinds.values())))
+    if len({len(curves[scene]) for curves in kinds.values() for scene in scenes}) != 1:
+        return None
+    return {name: np.array([curves[scene] for scene in scenes]) for name, curves in kinds.items()}
 
 
 def read(path: Path) -> list[Line]:

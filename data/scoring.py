@@ -1,10 +1,8 @@
 """Filling a scores file: going on where a run stopped, and sharing the scenes among processes."""
 
-import argparse
-import hashlib
+import itertools
 import json
-import os
-import re
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -13,28 +11,40 @@ from typing import Any, BinaryIO
 
 from tqdm import tqdm
 
-from data import BadInput, claim, datasets, differences, ranks, scores
+from data import BadInput, claim, differences, ranks, scores
 from data.footage import Video
 from data.scores import Line
 
 Scorer = Callable[[list[Video], Callable[[str], None]], list[Line]]
 
 
-def fill(out: Path, videos: list[Video], model: str, settings: dict[str, Any], score: Scorer) -> list[Line]:
-    """Score the videos that `out` still lacks, and return the lines of all. Only rank 0 writes.
+def fill(
+    out: Path,
+    videos: list[Video],
+    model: str,
+    settings: dict[str, Any],
+    score: Scorer,
+    together: int = 1,
+    unit: str = "scene",
+    announce: Callable[[int], None] = lambda portions: None,
+) -> list[Line]:
+    """Score the videos that `out` still lacks. The first process writes, and gets the lines of all.
 
-    The `settings` go into every line, and one file never mixes them. `score` takes a scene's videos,
-    and a function to report its progress to.
+    The `settings` go into every line, and one file never mixes them. `score` takes the videos of up to
+    `together` scenes, and a function to report its progress to.
     """
     settings = json.loads(json.dumps(settings))  # as they will read back: tuples become lists
 
-    def scored(scene: list[Video]) -> list[Line] | BadInput:
+    def scored(some: list[Video]) -> list[Line] | BadInput:
         head, tail = {"format": scores.FORMAT}, {"model": model, "settings": settings}
         try:
-            results = zip(scene, score(scene, progress), strict=True)
+            results = list(zip(some, score(some, progress), strict=True))
         except BadInput as error:  # what the other processes have scored meanwhile is written first
             return error
-        return [head | one.label | curves | {"checksum": one.checksum} | tail for one, curves in results]
+        for one, result in results:
+            if not all(map(math.isfinite, itertools.chain(*result["surprise"]))):
+                return BadInput(f"{one}: its surprise is not a finite number; try float32, or other weights")
+        return [head | one.label | result | {"checksum": one.checksum} | tail for one, result in results]
 
     def progress(text: str) -> None:
         bar.set_postfix_str(text, refresh=False)
@@ -42,9 +52,10 @@ def fill(out: Path, videos: list[Video], model: str, settings: dict[str, Any], s
 
     with claim(out) if ranks.FIRST else nullcontext() as file:
         lines = resume(file, videos, settings) if file else {}
-        todo = scenes(videos, done=ranks.gather(set(lines))[0])
+        todo = portions(videos, ranks.gather(set(lines))[0], together, unit)
+        announce(len(todo))
         with tqdm(initial=len(lines), total=len(videos), unit="video", miniters=0, disable=not file) as bar:
-            for turn in range(0, len(todo), ranks.COUNT):  # a scene for each process, while they last
+            for turn in range(0, len(todo), ranks.COUNT):  # a portion for each process, while they last
                 mine = turn + ranks.RANK
                 results = ranks.gather(scored(todo[mine]) if mine < len(todo) else [])
                 new = [line for result in results if isinstance(result, list) for line in result]
@@ -58,12 +69,14 @@ def fill(out: Path, videos: list[Video], model: str, settings: dict[str, Any], s
     return [lines[video.label["video"]] for video in videos] if ranks.FIRST else []
 
 
-def scenes(videos: list[Video], done: set[str]) -> list[list[Video]]:
+def portions(videos: list[Video], done: set[str], together: int, unit: str) -> list[list[Video]]:
     by_scene = defaultdict(list)
     for video in videos:
         if video.label["video"] not in done:
-            by_scene[video.label["scene"]].append(video)
-    return list(by_scene.values())
+            by_scene[video.label[unit]].append(video)
+    scenes = list(by_scene.values())
+    size = max(1, min(together, len(scenes) // (16 * ranks.COUNT)))  # a failure never costs much
+    return [list(itertools.chain(*scenes[i : i + size])) for i in range(0, len(scenes), size)]
 
 
 def resume(file: BinaryIO, videos: list[Video], settings: dict[str, Any]) -> dict[str, Line]:
@@ -84,25 +97,7 @@ def resume(file: BinaryIO, videos: list[Video], settings: dict[str, Any]) -> dic
         raise BadInput(f"{out}: holds {min(others)}, which is not among these videos; use another --out")
     for video in videos:
         had = lines.get(video.label["video"])
-        if had and differences(had, video.label | {"checksum": video.checksum}):
+        if had and differences(had, video.label | {"checksum": video.checksum, "tags": had.get("tags")}):
             raise BadInput(f"{video}: has changed since it was scored in {out}; use another --out")
     file.truncate(file.tell() - len(rest))
     return lines
-
-
-def default_name(args: argparse.Namespace, videos: list[Video], *more: str) -> str:
-    """The data, whatever else sets this command apart, and each setting that it changes."""
-    if name := datasets.named(args):
-        parts = [name, *([digest(str(args.root.resolve()))] if args.root else [])]
-    else:
-        stem = re.sub(r"\W+", "_", Path(args.data[0]).resolve().stem)[:40]
-        edit = videos[0].checksum if len(videos) == 1 else ""  # a lone video may be edited and tried again
-        parts = [stem, digest(repr([args.data, Path.cwd(), edit]))]
-    for key in datasets.SETTINGS:
-        if value := getattr(args, key):
-            parts.append(key + ("_".join(map(str, value)) if key == "contexts" else str(value)))
-    return "-".join([*parts, *filter(None, more)]) + ".jsonl"
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:6]

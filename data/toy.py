@@ -123,6 +123,20 @@ def render(history: np.ndarray, resolution: int) -> Tensor:
     return torch.stack(video.clamp_(max=255).byte().unbind(2), dim=-1).unflatten(2, (resolution, resolution))
 
 
+def lone_objects(clips: range, frames: int, resolution: int) -> tuple[Tensor, dict[str, np.ndarray]]:
+    """Clips for a probe, with one object each, and its state in every frame: NaN when out of the picture."""
+    world = draw(np.random.default_rng([1003, clips.start]), len(clips))
+    world["x"][:, 1:4] = AWAY
+    history = simulate(world, frames)
+    hero = history[:, :, 0].ravel()
+    inside = np.where((np.abs(hero["x"] - SIDE / 2) < SIDE / 2) & (hero["y"] > 0), 1, np.nan)[:, None]
+    truth = {
+        "position": np.c_[hero["x"], hero["y"]] * inside,
+        "velocity": np.c_[hero["vx"], hero["vy"]] * inside,
+    }
+    return render(history, resolution), truth | {"episode": np.repeat(clips, frames)}
+
+
 # The test: each property in plain view, and behind the screen too if it could be judged there.
 PROPERTIES = ["permanence", "continuity", "shape", "colour", "inertia", "support", "solidity"]
 CONDITIONS = [(law, occluded) for law in PROPERTIES for occluded in (False, True)]

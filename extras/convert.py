@@ -17,8 +17,7 @@ from torch import Tensor
 
 import data
 import model
-from data import BadInput
-from extras import optional
+from data import BadInput, optional
 
 Weights = dict[str, Tensor]
 SUFFIX = r"\.(pt|pth|pth\.tar|safetensors)$"
@@ -105,6 +104,13 @@ def renamed(weights: Weights, renames: dict[str, str]) -> Weights:
     return weights
 
 
+def fuse_qkv(weights: Weights) -> Weights:
+    for key in [key for key in weights if ".query." in key]:
+        three = [weights.pop(key.replace("query", kind)) for kind in ("query", "key", "value")]
+        weights[key.replace("query", "qkv")] = torch.cat(three)
+    return weights
+
+
 def read_official(path: Path) -> dict[str, Weights]:
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -122,21 +128,18 @@ def read_transformers(path: Path) -> dict[str, Weights]:
     official = {}
     for part in ("encoder", "predictor"):
         own = {key.split(".", 1)[1]: t for key, t in tensors.items() if key.startswith(f"{part}.")}
-        official[part] = weights = renamed(own, HUB_RENAMES)
-        for key in [key for key in weights if ".query." in key]:
-            three = [weights.pop(key.replace("query", kind)) for kind in ("query", "key", "value")]
-            weights[key.replace("query", "qkv")] = torch.cat(three)
+        official[part] = fuse_qkv(renamed(own, HUB_RENAMES))
     tokens = official["predictor"].pop("embeddings.mask_tokens")
     official["predictor"] |= {f"mask_tokens.{i}": token for i, token in enumerate(tokens)}
     return official
 
 
-def from_hub(name: str) -> Path:
-    """Download a model's folder. Prefer the official file, which has the target encoder too."""
+def from_hub(name: str, *wanted: str) -> Path:
+    """Download a model's config.json, and the first of the `wanted` files that it has. Gives the folder."""
     hub = optional("huggingface_hub", "convert")
     try:
-        original = "original/model.pth" in hub.list_repo_files(name)
-        files = ["config.json", "original/model.pth" if original else "model.safetensors"]
+        there = hub.list_repo_files(name)
+        files = ["config.json", next(file for file in wanted if file in there)]
         return [Path(hub.hf_hub_download(name, file)) for file in files][0].parent
     except Exception as error:  # the hub's own errors, and those of the HTTP library under it
         cause = f"neither a file here nor a model that Hugging Face serves ({type(error).__name__})"
@@ -148,7 +151,7 @@ def read(source: str) -> tuple[dict[str, Weights], dict[str, int]]:
     if not path.exists():
         if re.search(SUFFIX, source):
             raise BadInput(f"{source}: no such file; check the path")
-        path = from_hub(source)
+        path = from_hub(source, "original/model.pth", "model.safetensors")  # the first has both encoders
     if path.match("original/model.pth") and (path.parents[1] / "config.json").exists():
         path = path.parents[1]  # which states the resolution
     if path.is_file() and path.suffix != ".safetensors":

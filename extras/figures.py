@@ -261,24 +261,39 @@ def gather(loose: list[str], named: list[list[str]]) -> dict[str, Models]:
     if len(loose) > 1:  # a folder's *.jsonl may hold own videos too, and has its controls first
         unnamed = [file for file in unnamed if any("pair" in line for line in file[2])]
         unnamed.sort(key=lambda file: (file[2][0].get("model") in GREYS, file[1].count("-")))
-    sets: dict[str, Models] = defaultdict(dict)
+    sets: dict[str, dict[str, list[Pairs]]] = defaultdict(lambda: defaultdict(list))
     protocols: dict[tuple[str, str], Result] = {}
     for label, path, lines in files + unnamed:
         pairs = scores.pair_up(lines, path)
         dataset = str(pairs.labels[0].get("dataset", "pairs"))
         models, protocol = sets[dataset], {**lines[0].get("settings", {}), "weights": None}
+        if "overall" not in pairs.subsets():
+            raise BadInput(f"{path}: is a perturbation test, which stats.py draws; leave it out")
         if not label:  # only untrained networks, scored alike, can be taken for seeds of one another
             label = str(pairs.labels[0].get("model", Path(path).stem))
             alike = protocols.setdefault((dataset, label), protocol) == protocol
             label = path if label in models and not (label == "untrained" and alike) else label
-        first = next(iter(models.values()))[0].pairs if models else pairs
-        if pairs.videos != first.videos:
-            raise BadInput(f"{path}: covers other videos than the files before it; finish them all first")
-        if label in models and pairs.contexts != models[label][0].pairs.contexts:
+        if models[label] and pairs.contexts != models[label][0].contexts:
             raise BadInput(f"{path}: has other contexts than the rest of {label}; give it its own --model")
-        pairs = pairs.labelled_like(first)
-        models.setdefault(label, []).append(Scored(pairs, stats.analyse(pairs)["rows"]))
-    return sets
+        models[label].append(pairs)
+    return {dataset: on_shared_pairs(dataset, models) for dataset, models in sets.items()}
+
+
+def on_shared_pairs(dataset: str, models: dict[str, list[Pairs]]) -> Models:
+    """Bars that stand side by side must come from the same videos."""
+    files = [pairs for seeds in models.values() for pairs in seeds]
+    if not (shared := set.intersection(*(pairs.videos for pairs in files))):
+        raise BadInput(f"the files of {dataset} have no pair in common; draw them apart")
+    if any(pairs.videos != shared for pairs in files):
+        print(
+            f"The files of {dataset} cover different videos: only the {len(shared):,} pairs in all are drawn."
+        )
+
+    def scored(pairs: Pairs) -> Scored:
+        pairs = pairs.only(shared).labelled_like(files[0].only(shared))
+        return Scored(pairs, stats.analyse(pairs)["rows"])
+
+    return {label: list(map(scored, seeds)) for label, seeds in models.items()}
 
 
 CURVES = {

@@ -19,6 +19,7 @@ TINY = model.Config(
     "tiny", 24, 1, 2, predictor_heads=2, predictor_width=24, predictor_depth=1, patch=8, resolution=16
 )
 
+os.environ["PYTHONPATH"] = str(ROOT)  # the extras are run by their paths
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more, and subprocesses share the cores
 torch.set_num_threads(1)
 hypothesis.settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)

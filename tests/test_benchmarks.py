@@ -235,7 +235,7 @@ def test_grasp_keeps_the_centre_square():
     wide[:, 8:56] = 255
     for side in ("P", "IP"):
         write_video(f"src/{side}_Gravity/000.mp4", [wide])
-    _, frame = next(datasets.benchmark_videos("grasp", Path("src"))[0].frames(BENCHMARKS["grasp"].protocol))
+    _, frame = next(datasets.benchmark_videos("grasp", Path("src"))[0].pictures(BENCHMARKS["grasp"].protocol))
     assert frame.min() > 240
 
 
@@ -246,7 +246,7 @@ def test_inflevel_starts_after_the_priming_and_matches_lengths():
     Path("src/gravity.csv").write_text(f"{INFLEVEL_HEADER}\n{row}\n")
     protocol = replace(BENCHMARKS["inflevel"].protocol, resolution=40)
     kept = [
-        [round(60 * read_clock(frame)) for _, frame in one.frames(protocol)]
+        [round(60 * read_clock(frame)) for _, frame in one.pictures(protocol)]
         for one in datasets.benchmark_videos("inflevel", Path("src"))
     ]
     assert kept == [list(range(20, 60, 5)), list(range(32, 72, 5))] and not Server.asked

@@ -53,9 +53,16 @@ def test_a_folders_files_sort_themselves():
     assert "overall, visible" in models["copy"][0].rows
 
 
-def test_files_of_different_videos_are_not_set_side_by_side(refusal):
-    whole, part = write_lines("whole.jsonl", right_of(3, 4)), write_lines("part.jsonl", right_of(1, 2))
-    assert "part.jsonl: covers other videos" in refusal("extras/figures.py", whole, part)
+def test_files_of_different_videos_are_drawn_on_those_they_share(refusal, capsys):
+    whole, part = (
+        write_lines("whole.jsonl", right_of(3, 4, whole=4)),
+        write_lines("part.jsonl", right_of(1, 2)),
+    )
+    plot = figures.figure_1a(figures.gather([whole, part], [])).axes[0]
+    assert [bar.get_height() for bar in plot.patches] == pytest.approx([100, 50])
+    assert "only the 2 pairs" in capsys.readouterr().out and "part" in plot.get_xticklabels()[0].get_text()
+    other = write_lines("other.jsonl", right_of(1, 2, group="other"))
+    assert "no pair in common" in refusal("extras/figures.py", whole, other)
 
 
 def test_a_training_log_is_drawn(command, refusal):

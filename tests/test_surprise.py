@@ -2,18 +2,23 @@ import os
 import signal
 import time
 import weakref
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from conftest import finish, launch, processes, read_lines, save_tiny
+from hypothesis import given
+from hypothesis import strategies as st
 from media import noise, write_images, write_video
 
+import masks
 import model
 import surprise
 from data import own
-from data.footage import Protocol
+from data.footage import Protocol, Video
 
 
 def write_pairs(count, folder="pairs", length=18):
@@ -128,18 +133,67 @@ def test_each_window_is_encoded_once_and_then_let_go(tiny):
     made, resize, most_alive = [], video.resize, 0
 
     def tracked(*args):
-        made.append(weakref.ref(frame := resize(*args)))
+        made.append(weakref.ref(frame := np.ascontiguousarray(resize(*args))))
         return frame
 
-    def measure(clips, contexts):
+    def measure(batch, contexts):
         nonlocal most_alive
         most_alive = max(most_alive, sum(frame() is not None for frame in made))
-        return surprise.surprise(net, torch.float32, clips, contexts)
+        return surprise.surprise(net, torch.float32, batch, contexts)
 
     video.resize = tracked
     [line] = surprise.score(measure, Protocol(1, 16, (2, 4, 8), resolution=16), 4, [video], lambda text: None)
     assert sum(targets) == len(line["starts"]) == 93
-    assert len(made) == 200 and most_alive <= 17
+    assert len(made) == 200 and 16 < most_alive <= 16 + 2 * 3 * 4  # three batches of four windows, at most
+
+
+def test_shared_frames_are_computed_once_and_change_no_score(tiny):
+    a, b = noise(40), noise(40, seed=1)
+    four = [a, np.r_[a[:20], b[20:]], b, np.r_[b[:20], a[20:]], a[6:]]  # and one that begins late
+    videos = own.videos([write_images(f"v{i}", frames) for i, frames in enumerate(four)])
+    net, counts = model.load(tiny)[0], {"target_encoder": 0, "predictor": 0}
+    protocol = Protocol(1, 16, (4, 10), resolution=16)
+    alone = [
+        [
+            net(surprise.pixels([window]), [masks.future(net.config.grid(16, 16), c)])[0].item()
+            for c in (4, 10)
+        ]
+        for video in videos
+        for window in surprise.windows(video, protocol)
+    ]
+    for part in counts:
+        getattr(net, part).register_forward_hook(
+            lambda module, inputs, output, part=part: counts.update({part: counts[part] + len(output)})
+        )
+    for video in videos[:4]:
+        video.label["scene"] = "quadruplet"
+    lines = surprise.score(partial(surprise.surprise, net, torch.float32), protocol, 1, videos, print)
+    np.testing.assert_allclose(
+        np.concatenate([np.transpose(line["surprise"]) for line in lines]), alone, atol=1e-6
+    )
+    # A and B have 13 windows each. The 7 that span the splice are new in AB and BA. Of those, 1 has the
+    # splice within its first 4 frames, and 4 within their first 10.
+    assert counts == {"target_encoder": 2 * (13 + 7), "predictor": 2 * (2 * 13 + 1 + 4)}
+
+
+@given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 40), st.booleans())
+def test_resizing_is_torchs_bilinear(height, width, side, square):
+    picture = seen = noise(1, size=(height, width))[0]
+    if square:
+        top, left = (height - (least := min(height, width))) // 2, (width - least) // 2
+        seen = picture[top : top + least, left : left + least]
+    expected = F.interpolate(
+        torch.tensor(seen).permute(2, 0, 1)[None].double(), (side, side), mode="bilinear"
+    )
+    resized = Video({}, Path(), square=square).resize(picture, side)
+    np.testing.assert_allclose(resized, expected[0].permute(1, 2, 0), atol=1e-3)
+
+
+def test_a_few_scenes_are_taken_from_every_condition(command):
+    save_tiny("runs/toy/checkpoint.pt")
+    assert "a part of toy: 34 of its 1,600" in command("surprise.py", "--scenes", 17, "--copy")
+    lines = read_lines("runs/toy/toy-scenes17-copy.jsonl")
+    assert len({(line["group"], *line["tags"]) for line in lines}) == 16
 
 
 def test_a_file_cut_anywhere_is_completed(tiny, command):

@@ -127,7 +127,7 @@ def test_each_kind_gives_upright_frames_at_the_right_times(kind, uncropped, tiny
         return times[np.searchsorted(times, start + np.arange(count) / FPS + 0.001, "right") - 1]
 
     [one] = own.videos([path])
-    seen = [read_clock(frame) for _, frame in one.frames(Protocol(None, 16, (2,), resolution=40, fps=FPS))]
+    seen = [read_clock(frame) for _, frame in one.pictures(Protocol(None, 16, (2,), resolution=40, fps=FPS))]
     assert seen == pytest.approx(on_show(0, len(seen)))
     assert len(seen) == pytest.approx(times[-1] * FPS, abs=2)
 
@@ -148,7 +148,7 @@ def test_images_come_in_natural_order_without_strays():
     (folder / "._take1.png").write_text("resource fork")
     (folder / "notes.txt").write_text("hello")
     [one] = own.videos([folder])
-    frames = one.frames(Protocol(None, 16, (2,), resolution=40))
+    frames = one.pictures(Protocol(None, 16, (2,), resolution=40))
     assert [round(read_clock(frame) * 60) for _, frame in frames] == list(range(12))
 
 

@@ -1,0 +1,182 @@
+"""Episodes of an agent in a simulator: HDF5 files, as LeWorldModel's authors released them.
+
+A file has a row for each step (pixels, action, the true state), and `ep_offset` and `ep_len` say where
+each episode lies. It may hold 100 GB, and reading one frame unpacks a hundred. So episodes are read
+whole, and only so many at a time.
+"""
+
+import math
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data import BadInput, counted, optional
+
+CHUNK = 100  # frames that are compressed together
+LONGEST = 10_000  # steps in an episode
+POOL_BYTES, POOL_STEPS = 2**31, 100  # training holds this much in memory, for this many steps
+
+ALL = slice(None)
+QUANTITIES = {  # each environment's, as a column and a part of it. A file is of the first that fits.
+    "cube": {
+        "joint position": ("proprio_joint_pos", ALL),
+        "joint velocity": ("proprio_joint_vel", ALL),
+        "effector position": ("proprio_effector_pos", ALL),
+        "effector yaw": ("proprio_effector_yaw", ALL),
+        "gripper": ("proprio_gripper_opening", ALL),
+        "block position": ("privileged_block_0_pos", ALL),
+        "block quaternion": ("privileged_block_0_quat", ALL),
+        "block yaw": ("privileged_block_0_yaw", ALL),
+    },
+    "reacher": {
+        "joint position": ("qpos", ALL),
+        "joint velocity": ("qvel", ALL),
+        "finger position": ("finger_pos", ALL),
+    },
+    "pusht": {
+        "agent position": ("state", slice(0, 2)),
+        "block position": ("state", slice(2, 4)),
+        "block angle": ("state", slice(4, 5)),
+    },
+    "tworoom": {"agent position": ("proprio", slice(0, 2))},
+}
+
+
+class Episode(NamedTuple):
+    path: Path
+    number: int
+    start: int
+    length: int
+
+    def __str__(self) -> str:
+        return f"{self.path}#{self.number}"
+
+    def column(self, name: str) -> np.ndarray:
+        with opened(self.path) as file:
+            return file[name][self.start : self.start + self.length]
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """The frames as they are stored, cut where the file's own chunks end."""
+        stop = self.start + self.length
+        cuts = [self.start, *range((self.start // CHUNK + 1) * CHUNK, stop, CHUNK), stop]
+        with opened(self.path) as file:
+            yield from (file["pixels"][begin:end] for begin, end in zip(cuts, cuts[1:]))
+
+    def pixels(self, side: int) -> Tensor:
+        return torch.cat([shrink(chunk, side) for chunk in self.chunks()])  # (length, side, side, 3)
+
+    def actions(self) -> np.ndarray:
+        """Action t leads from frame t to the next. The last leads nowhere, and is NaN or stale."""
+        actions = self.column("action").reshape(self.length, -1).astype(np.float32)
+        actions[-1] = np.nan
+        return actions
+
+    def quantities(self) -> dict[str, np.ndarray]:
+        rows, known = slice(self.start, self.start + self.length), QUANTITIES[environment(self.path)]
+        with opened(self.path) as file:
+            return {
+                name: file[key][rows].reshape(self.length, -1)[:, part] for name, (key, part) in known.items()
+            }
+
+    def clips(self, frames: int, side: int) -> tuple[Tensor, dict[str, np.ndarray]]:
+        """As many whole clips as the episode holds, and the truth for each of their frames."""
+        truth, count = (
+            self.quantities() | {"episode": np.full(self.length, self.number)},
+            self.length // frames,
+        )
+        clips = self.pixels(side)[: count * frames].unflatten(0, (count, frames))
+        return clips, {name: values[: count * frames] for name, values in truth.items()}
+
+
+def shrink(frames: np.ndarray, side: int) -> Tensor:
+    """With antialiasing, or a small thing could fall between the pixels."""
+    images = torch.from_numpy(frames).permute(0, 3, 1, 2)
+    return F.interpolate(images, (side, side), mode="bilinear", antialias=True).permute(0, 2, 3, 1)
+
+
+def meant(path: Path) -> bool:
+    """Is this meant as episodes? `opened` says what to do if it is in the wrong form."""
+    return bool({".h5", ".hdf5", ".lance", ".zst"} & {suffix.lower() for suffix in path.suffixes[-2:]})
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    if not path.exists():
+        raise BadInput(f"{path}: no such file; check the path")
+    if path.is_dir():
+        way_out = "use the HDF5 release, or convert it with stable-worldmodel (`swm convert -f hdf5`)"
+        raise BadInput(f"{path}: a folder, and Lance tables cannot be read here; {way_out}")
+    if path.suffix in (".zst", ".gz", ".tar"):
+        tool = "tar -xf" if ".tar" in path.suffixes else {".zst": "zstd -d", ".gz": "gunzip"}[path.suffix]
+        raise BadInput(f"{path}: is still packed; run `{tool}` on it, and pass the .h5 file")
+    optional("hdf5plugin", "episodes")  # teaches h5py to unpack Blosc
+    try:
+        with optional("h5py", "episodes").File(path, "r") as file:
+            yield file
+    except BlockingIOError as error:
+        raise BadInput(f"{path}: another command is writing it; wait for that") from error
+    except (OSError, KeyError) as error:
+        cause = str(error).splitlines()[0]
+        raise BadInput(f"{path}: not a whole HDF5 file of episodes ({cause}); see docs/lewm.md") from error
+
+
+def listed(path: Path, shortest: int = 1) -> list[Episode]:
+    """The episodes that are long enough, in one fixed random order: the first few are a fair sample."""
+    with opened(path) as file:
+        starts, lengths, pixels = file["ep_offset"][:], file["ep_len"][:], file["pixels"]
+        if pixels.ndim != 4 or pixels.shape[-1] != 3 or pixels.dtype != np.uint8:
+            raise BadInput(f"{path}: its pixels must be uint8, of shape (steps, height, width, 3)")
+        if starts.shape != lengths.shape or ((starts < 0) | (starts + lengths > len(pixels))).any():
+            raise BadInput(f"{path}: ep_offset and ep_len point outside its pixels; get a new copy")
+    if (lengths > LONGEST).any():
+        raise BadInput(f"{path}: has an episode of over {LONGEST:,} steps; cut it into shorter ones")
+    order = np.random.default_rng(0).permutation(len(starts)).tolist()
+    found = [Episode(path, i, int(starts[i]), int(lengths[i])) for i in order if lengths[i] >= shortest]
+    if not found:
+        raise BadInput(f"{path}: has no episode of {shortest} steps or more; record longer ones")
+    return found
+
+
+def name(episodes: list[Episode]) -> str:
+    """Tells these episodes from others, wherever their file lies, without reading them all."""
+    first = next(episodes[0].chunks()).tobytes()
+    checksum = zlib.crc32(repr([episode[1:] for episode in episodes]).encode() + first)
+    return f"{counted(len(episodes), 'episode')} ({checksum:08x})"
+
+
+def environment(path: Path) -> str:
+    with opened(path) as file:
+        widths = {name: math.prod(file[name].shape[1:]) for name in file if hasattr(file[name], "shape")}
+    for name, quantities in QUANTITIES.items():
+        if all(widths.get(key, 0) >= (part.stop or 1) for key, part in quantities.values()):
+            return name
+    way_out = "write its latents and quantities to an .npz, and pass that to probe.py --latents"
+    raise BadInput(f"{path}: has the columns of none of {', '.join(QUANTITIES)}; {way_out}")
+
+
+class Pools:
+    """Episodes to train on. Those in memory at a step are its pool, and pools take turns."""
+
+    def __init__(self, episodes: list[Episode], side: int) -> None:
+        size = sum(episode.length for episode in episodes) * side * side * 3
+        count = min(math.ceil(size / POOL_BYTES), len(episodes))
+        self.pools, self.side = [episodes[i::count] for i in range(count)], side
+        self.held: dict[Episode, Tensor] = {}
+        self.name = name(episodes)
+
+    def draw(self, step: int, span: int, count: int, rng: np.random.Generator) -> list[tuple[Episode, int]]:
+        """Random places where `span` steps fit, as an episode and a step. `held` then has their pixels."""
+        pool = self.pools[step // POOL_STEPS % len(self.pools)]
+        if pool[0] not in self.held:
+            self.held.clear()
+            self.held.update((episode, episode.pixels(self.side)) for episode in pool)
+        room = np.array([episode.length - span + 1 for episode in pool])
+        chosen = rng.choice(len(pool), count, p=room / room.sum())
+        return [(pool[i], start) for i, start in zip(chosen, rng.integers(room[chosen]).tolist())]

@@ -1,0 +1,323 @@
+"""LeWorldModel (Maes et al., arXiv 2603.19312): a JEPA that acts, with no masks and no target encoder.
+
+    frame -> encoder -> z          (the last three z, and the actions since) -> predictor -> next z
+
+Both ends of the prediction get gradients, so giving every frame the same z would make the error 0.
+SIGReg forbids that: it asks that z be spread like a standard Gaussian.
+
+    python -m extras.lewm train --data tworoom.h5 --size small --checkpoint runs/tworoom
+    python -m extras.lewm latents --data tworoom.h5 --checkpoint runs/tworoom        # for probe.py
+    python -m extras.lewm surprise --data test.h5 --checkpoint quentinll/lewm-tworooms    # for stats.py
+"""
+
+import argparse
+import math
+import time
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from tqdm import trange
+
+import data
+import model
+import train as vjepa
+from data import BadInput, datasets, episodes, latents, naming, ranks, scoring
+from data.episodes import Episode
+from data.footage import Video
+from data.report import report
+from data.scores import Line
+from extras import lewm_files
+
+SKIP = 5  # steps of the simulator from one frame to the next; their actions are taken together
+SAVE_EVERY = 20.0  # seconds
+
+
+@dataclass(frozen=True)
+class Config:
+    """The defaults are the release's."""
+
+    actions: int = 2  # numbers in one action
+    resolution: int = 224
+    patch: int = 14
+    width: int = 192
+    depth: int = 12
+    heads: int = 3
+    position_std: float = 0.02
+    projector: int = 2048
+    history: int = 3
+    predictor_depth: int = 6
+    predictor_heads: int = 16
+    head_width: int = 64
+    predictor_mlp: int = 2048
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int = 139_330  # ten epochs of PushT
+    batch: int = 128
+    lr: float = 5e-5
+    sigreg: float = 0.09  # its weight in the loss
+    directions: int = 1024
+
+
+SMALL = Config(resolution=32, patch=8, width=64, depth=2, heads=2, position_std=1.0, projector=256)
+SMALL = replace(SMALL, predictor_depth=2, predictor_heads=2, head_width=32, predictor_mlp=256)
+SIZES = {"paper": (Config(), Recipe()), "small": (SMALL, Recipe(steps=4000, lr=2e-3, directions=128))}
+
+
+class LeWM(nn.Module):
+    action_mean: Tensor
+    action_std: Tensor
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config, width = config, config.width
+        self.encoder, self.projector = Encoder(config), projector(config)
+        self.action_encoder = nn.Sequential(
+            nn.Linear(SKIP * config.actions, 10),
+            nn.Linear(10, 4 * width),
+            nn.SiLU(),
+            nn.Linear(4 * width, width),
+        )
+        self.predictor, self.pred_proj = Predictor(config), projector(config)
+        self.register_buffer("action_mean", torch.zeros(config.actions))
+        self.register_buffer("action_std", torch.ones(config.actions))
+
+    def encode(self, frames: Tensor) -> Tensor:
+        """(B, T, H, W, 3), from 0 to 255, to z: (B, T, D). Each frame is encoded alone."""
+        return self.projector(self.encoder(frames.flatten(0, 1))).unflatten(0, frames.shape[:2])
+
+    def predict(self, z: Tensor, actions: Tensor) -> Tensor:
+        """From each z, those before it and (B, T * SKIP, A) actions, the next z: (B, T, D)."""
+        actions = ((actions - self.action_mean) / self.action_std).nan_to_num()
+        x = self.predictor(z, self.action_encoder(actions.reshape(*z.shape[:2], -1)))
+        return self.pred_proj(x.flatten(0, 1)).view_as(z)
+
+    def errors(self, z: Tensor, actions: Tensor) -> Tensor:
+        """The squared error of predicting each z but the first: (B, T - 1)."""
+        return (self.predict(z[:, :-1], actions).float() - z[:, 1:].float()).square().mean(dim=-1)
+
+
+def sigreg(z: Tensor, directions: Tensor) -> Tensor:
+    """How far (T, B, D) latents are from a standard Gaussian, along (D, M) directions of length 1.
+
+    A distribution is fixed by its characteristic function, the mean of exp(i t x). A Gaussian's is
+    exp(-t^2 / 2). Integrate the squared gap between the two over t, by trapezoids, weighted by that
+    same bell. In bfloat16 this ends in NaN, so call it outside autocast.
+    """
+    t = torch.linspace(0, 3, 17, device=z.device)
+    bell = torch.exp(-(t**2) / 2)
+    angles = (z.float() @ directions)[..., None] * t  # (T, B, M, 17)
+    gap = (angles.cos().mean(dim=1) - bell).square() + angles.sin().mean(dim=1).square()
+    return z.shape[1] * 2 * torch.trapezoid(gap * bell, t).mean()  # twice, for t below 0
+
+
+def projector(config: Config) -> nn.Module:
+    """A LayerNorm's output lies on a sphere, and so cannot be Gaussian. This frees it."""
+    width, hidden = config.width, config.projector
+    return nn.Sequential(
+        nn.Linear(width, hidden), nn.BatchNorm1d(hidden), nn.GELU(), nn.Linear(hidden, width)
+    )
+
+
+class Encoder(nn.Module):
+    """An image ViT, of V-JEPA's own blocks, with learned positions. Its output is a class token."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.patch, width = config.patch, config.width
+        plain = model.Config("lewm", width, config.depth, config.heads, config.heads, mlp="gelu")
+        self.embed = model.Linear(3 * config.patch**2, width, std=0.02)
+        self.cls = nn.Parameter(0.02 * torch.randn(1, 1, width))
+        tokens = 1 + (config.resolution // config.patch) ** 2
+        self.positions = nn.Parameter(config.position_std * torch.randn(1, tokens, width))
+        self.blocks = nn.ModuleList(
+            model.Block(plain, width, config.heads, 4 * width, 0) for _ in range(config.depth)
+        )
+        self.norm = nn.LayerNorm(width)
+        for module in self.modules():
+            if isinstance(module, nn.LayerNorm):
+                module.eps = 1e-12  # transformers' default, which the release has
+
+    def forward(self, frames: Tensor) -> Tensor:
+        side = self.patch
+        patches = frames.unflatten(2, (-1, side)).unflatten(1, (-1, side)).transpose(2, 3)
+        x = self.embed(model.normalise(patches.flatten(3).flatten(1, 2)))  # (B, N, D)
+        x = torch.cat([self.cls.expand(len(x), -1, -1), x], dim=1) + self.positions
+        for block in self.blocks:
+            x = block(x, None)
+        return self.norm(x[:, 0])
+
+
+class Predictor(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.positions = nn.Parameter(torch.randn(1, config.history, config.width))
+        self.blocks = nn.ModuleList(ActionBlock(config) for _ in range(config.predictor_depth))
+        self.norm = nn.LayerNorm(config.width)
+
+    def forward(self, z: Tensor, actions: Tensor) -> Tensor:
+        x = z + self.positions[:, : z.shape[1]]
+        for block in self.blocks:
+            x = block(x, actions)
+        return self.norm(x)
+
+
+class ActionBlock(nn.Module):
+    """A causal block. The action shifts and scales what enters each branch, and gates what leaves it."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.heads, width, hidden = config.predictor_heads, config.width, config.predictor_mlp
+        inner = config.predictor_heads * config.head_width
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * inner, bias=False))
+        self.out = nn.Sequential(nn.Linear(inner, width), nn.Dropout(0.1))
+        up = [nn.LayerNorm(width), nn.Linear(width, hidden), nn.GELU(), nn.Dropout(0.1)]
+        self.mlp = nn.Sequential(*up, nn.Linear(hidden, width), nn.Dropout(0.1))
+        self.modulation = nn.Linear(width, 6 * width)
+        for parameter in self.modulation.parameters():
+            nn.init.zeros_(parameter)  # with its gates shut, a block begins by doing nothing
+
+    def forward(self, x: Tensor, actions: Tensor) -> Tensor:
+        controls = self.modulation(F.silu(actions)).chunk(2, dim=-1)
+        for branch, control in zip((self.attention, self.mlp), controls):
+            shift, scale, gate = control.chunk(3, dim=-1)
+            x = x + gate * branch(F.layer_norm(x, x.shape[-1:], eps=1e-6) * (1 + scale) + shift)
+        return x
+
+    def attention(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        x = F.scaled_dot_product_attention(q, k, v, dropout_p=0.1 * self.training, is_causal=True)
+        return self.out(x.transpose(1, 2).flatten(2))
+
+
+def train(args: argparse.Namespace, device: torch.device) -> None:
+    config, recipe = SIZES[args.size]
+    recipe, span = replace(recipe, steps=args.steps or recipe.steps), SKIP * config.history
+    found = episodes.listed(args.data, shortest=span + 1)[: args.episodes]
+    pools, actions = episodes.Pools(found, config.resolution), {one: one.actions() for one in found}
+    torch.manual_seed(args.seed)
+    net = LeWM(replace(config, actions=actions[found[0]].shape[1]))
+    net.action_mean, net.action_std = lewm_files.action_statistics(list(actions.values()))
+    optimizer = torch.optim.AdamW(net.to(device).parameters(), weight_decay=1e-3, fused=True)
+
+    path = Path(args.checkpoint, "lewm.pt")
+    settings = {**asdict(net.config), **asdict(recipe), "seed": args.seed, "data": pools.name}
+    first, saved_at = lewm_files.resume(path, settings, net, optimizer), time.monotonic()
+    schedule = vjepa.Recipe(recipe.steps, warmup=0.01, stretch=1, start_lr=0, peak_lr=recipe.lr, final_lr=0)
+    half = vjepa.best_dtype(device) == torch.bfloat16
+    for step in (bar := trange(first, recipe.steps, initial=first, total=recipe.steps, unit="step")):
+        rng = np.random.default_rng([args.seed, step])
+        torch.manual_seed(rng.integers(2**31))
+        drawn = pools.draw(step, span + 1, recipe.batch, rng)
+        frames = torch.stack([pools.held[one][at : at + span + 1 : SKIP] for one, at in drawn])
+        moves = torch.from_numpy(np.stack([actions[one][at : at + span] for one, at in drawn]))
+
+        with torch.autocast(device.type, torch.bfloat16, enabled=half):
+            z = net.encode(frames.to(device))
+            error = net.errors(z, moves.to(device)).mean()
+        directions = F.normalize(torch.randn(config.width, recipe.directions, device=device), dim=0)
+        spread = sigreg(z.transpose(0, 1), directions)
+        (error + recipe.sigreg * spread).backward()
+        if not math.isfinite(nn.utils.clip_grad_norm_(net.parameters(), 1.0)):
+            raise BadInput(f"step {step}: the loss is not finite; {path} is left as it was")
+        optimizer.param_groups[0]["lr"] = vjepa.schedule(schedule, step)[0]
+        optimizer.step()
+        optimizer.zero_grad()
+
+        bar.set_postfix(error=f"{error:.3f}", sigreg=f"{spread:.2f}", refresh=False)
+        if step + 1 == recipe.steps or time.monotonic() - saved_at > SAVE_EVERY:
+            lewm_files.save(path, settings, net, optimizer, step + 1)
+            saved_at = time.monotonic()
+    print(f"Trained: {path}")
+
+
+@torch.inference_mode()
+def encode(net: LeWM, frames: Tensor) -> Tensor:
+    """One episode's frames to its z."""
+    device = net.action_mean.device
+    return torch.cat([net.encode(part[None].to(device))[0] for part in frames.split(128)])
+
+
+@torch.inference_mode()
+def surprise(net: LeWM, episode: Episode) -> Line:
+    """The error of each prediction one frame ahead, from the true z of the frames before it."""
+    history, z = net.config.history, encode(net, episode.pixels(net.config.resolution)[::SKIP])
+    actions = torch.from_numpy(episode.actions()).to(z.device)
+    if actions.shape[1] != net.config.actions:
+        raise BadInput(f"{episode.path}: its actions are not of the size that this model knows")
+    starts = range(len(z) - history)
+    windows = torch.stack([z[i : i + history + 1] for i in starts])
+    moves = torch.stack([actions[SKIP * i : SKIP * (i + history)] for i in starts])
+    spans = [[SKIP * i, SKIP * (i + history)] for i in starts]
+    errors = net.errors(windows, moves)[:, -1].tolist()
+    return {"contexts": [history], "starts": list(starts), "spans": spans, "surprise": [errors]}
+
+
+def load(args: argparse.Namespace, device: torch.device) -> tuple[LeWM, LeWM, Path]:
+    """The model, its untrained twin, and the folder for their results."""
+    config, weights, folder = lewm_files.read(args.checkpoint, args.actions or args.data, bool(args.actions))
+    torch.manual_seed(args.untrained or 0)
+    net, twin = LeWM(Config(**config)), LeWM(Config(**config))
+    with model.strictly(args.checkpoint):
+        net.load_state_dict(weights)
+    twin.action_mean, twin.action_std = net.action_mean, net.action_std
+    return net.eval().to(device), twin.eval().to(device), folder
+
+
+def write_latents(args: argparse.Namespace, device: torch.device) -> None:
+    net, twin, folder = load(args, device)
+    out = args.out or folder / f"{args.data.stem}-latents.npz"
+
+    def rows(episode: Episode) -> latents.Latents:
+        frames = episode.pixels(net.config.resolution)
+        z = {"z": encode(net, frames).cpu().numpy(), "untrained": encode(twin, frames).cpu().numpy()}
+        return z | {"episode": np.full(episode.length, episode.number)} | episode.quantities()
+
+    found = episodes.listed(args.data)[: args.episodes or 1000]
+    jobs = [partial(rows, episode) for episode in found]
+    latents.write(out, latents.collect(jobs, out.parent, (model.fingerprint(net), episodes.name(found))))
+    print(f"Now: python probe.py --latents {out}")
+
+
+def write_scores(args: argparse.Namespace, device: torch.device) -> None:
+    net, twin, folder = load(args, device)
+    net, name = (net, str(folder)) if args.untrained is None else (twin, "untrained")
+    videos = datasets.episode_videos(args.data, SKIP * net.config.history + 1, args.episodes)
+    words = [naming.stem(args.data), *([] if args.untrained is None else [f"untrained{args.untrained}"])]
+    out = args.out or folder / f"{'-'.join(words)}.jsonl"
+
+    def score(some: list[Video], progress: object) -> list[Line]:
+        return [surprise(net, one.source) for one in some if isinstance(one.source, Episode)]
+
+    report(out, videos, scoring.fill(out, videos, name, {"weights": model.fingerprint(net)}, score))
+
+
+def main() -> None:
+    parser = data.Parser(__doc__)
+    add, commands = parser.add_argument, {"train": train, "latents": write_latents, "surprise": write_scores}
+    add("command", choices=commands)
+    add("--data", type=Path, required=True, help="an HDF5 file of episodes")
+    add("--checkpoint", required=True, help="a run's folder; or released weights, by hub name or path")
+    add("--episodes", type=data.whole(1), help="default: all to train, 1000 for latents, 100 to score")
+    add = parser.add_argument_group("train").add_argument
+    add("--size", choices=SIZES, default="paper", help="small is for a CPU")
+    add("--steps", type=data.whole(1))
+    add("--seed", type=data.whole(0), default=0)
+    add = parser.add_argument_group("latents and surprise").add_argument
+    add("--out", type=Path, help="the file to write (default: beside the checkpoint)")
+    add("--untrained", type=data.whole(0), metavar="SEED", help="score fresh weights, as a control")
+    add("--actions", type=Path, help="the episodes that others' weights were trained on")
+    args = parser.parse_args()
+    if args.command == "train" and (args.out or ranks.COUNT > 1):
+        parser.error("training takes one process, and writes into --checkpoint")
+    commands[args.command](args, ranks.join())
+
+
+if __name__ == "__main__":
+    data.run(main)

@@ -1,0 +1,201 @@
+"""The paper's two comparison systems: a pixel predictor, and a language model behind a server."""
+
+import base64
+import http.server
+import io
+import json
+import math
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import read_lines, save_tiny
+from media import noise, write_images
+from PIL import Image
+from test_surprise import write_pairs
+
+
+def save_videomae(folder, seed, kind="VideoMAEForPreTraining"):
+    import transformers
+
+    torch.manual_seed(seed)
+    sizes = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32)
+    sizes |= {f"decoder_{name}": size for name, size in sizes.items()}
+    config = transformers.VideoMAEConfig(image_size=16, patch_size=8, initializer_range=0.2, **sizes)
+    net = getattr(transformers, kind)(config).eval()
+    net.save_pretrained(folder)
+    return net
+
+
+def test_videomaes_surprise_is_its_own_reconstructions_error(command):
+    frames, found = noise(18), []
+    for seed in (0, 1):
+        net = save_videomae(f"mae{seed}", seed)
+        command(
+            "extras/videomae.py",
+            "--model",
+            f"mae{seed}",
+            "--data",
+            write_images("v", frames),
+            "--contexts",
+            6,
+        )
+        [line] = read_lines(next(Path(f"runs/mae{seed}").glob("*.jsonl")))
+        clip = torch.tensor(frames[2:]) / 255
+        normalised = (clip - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+        guess = net(normalised.permute(0, 3, 1, 2)[None], torch.arange(32)[None] >= 12).logits
+        patches = clip[6:].view(5, 2, 2, 8, 2, 8, 3).permute(0, 2, 4, 1, 3, 5, 6).reshape(20, 128, 3)
+        truth = (patches - patches.mean(1, keepdim=True)) / (patches.std(1, keepdim=True) + 1e-6)
+        assert line["surprise"][0][1] == pytest.approx(
+            (guess - truth.flatten(1)).square().mean().item(), 1e-5
+        )
+        found.append(line["surprise"][0][1])
+    assert abs(found[0] - found[1]) > 0.01
+
+
+def test_a_videomae_that_cannot_predict_is_refused(refusal):
+    save_videomae("tuned", 0, "VideoMAEForVideoClassification")
+    assert "tuned: has no decoder" in refusal("extras/videomae.py", "--model", "tuned")
+    save_videomae("whole", 0)
+    assert "only --window 16" in refusal("extras/videomae.py", "--model", "whole", "--window", 32)
+    Path("whole/model.safetensors").write_text("cut")
+    assert "whole: not a VideoMAE" in refusal("extras/videomae.py", "--model", "whole")
+
+
+class Chat(http.server.BaseHTTPRequestHandler):
+    """Replies by `script`, and then by `usual`. A reply is an answer, a status, or a function of the request."""
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request | {"key": self.headers["Authorization"]})
+        reply = self.server.script.pop(0) if self.server.script else self.server.usual
+        reply = reply(request) if callable(reply) else reply
+        if isinstance(reply, int):
+            status, body = reply, {"error": f"no luck with {self.headers['Authorization']}"}
+        else:
+            status, body = (
+                200,
+                {"choices": [reply if isinstance(reply, dict) else {"message": {"content": reply}}]},
+            )
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Retry-After-Ms", "1")
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Chat)
+    server.requests, server.script, server.usual = [], [], observant
+    server.handle_error = lambda *args: None  # a client that has timed out has hung up
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-made-up")
+    url = f"http://127.0.0.1:{server.server_port}/v1"
+    server.command = [
+        "extras/mllm.py",
+        "--url",
+        url,
+        "--model",
+        "chat",
+        "--resolution",
+        16,
+        "--out",
+        "s.jsonl",
+    ]
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def observant(request):
+    """Knows that the impossible video is the one that flickers, and talks of both."""
+    parts = request["messages"][0]["content"]
+    still = parts[1] == parts[2]
+    return "Video 1 is fine, so: **video 2**." if still else "Not Video 2, and not video 12. It is Video 1"
+
+
+def wins():
+    return [line["surprise"][0][0] for line in read_lines("s.jsonl") if not line["possible"]]
+
+
+def test_the_request_is_the_papers_and_the_last_name_counts(server, command):
+    printed = command(*server.command, "--data", write_pairs(8, length=5), "--skip", 2)
+    assert wins() == [1] * 8 and "Sending 8 requests" in printed and "Refused: 0 of 8" in printed
+    assert {line["shown"] for line in read_lines("s.jsonl") if line["possible"]} == {1, 2}
+    request = server.requests[0]
+    parts = request["messages"][0]["content"]
+    text = "".join(part.get("text", "#") for part in parts)
+    assert text.startswith("Video 1: ###, Video 2: ###. You are seeing") and text.endswith("the video name.")
+    assert (request["temperature"], request["key"]) == (0, "Bearer sk-made-up")
+    picture = Image.open(io.BytesIO(base64.b64decode(parts[1]["image_url"]["url"].split(",")[1])))
+    assert np.corrcoef(np.mean(picture, axis=2).ravel(), noise(1)[0].mean(axis=2).ravel())[0, 1] > 0.8
+
+
+def test_always_saying_video_1_is_chance(server, command):
+    server.usual = "Video 1"
+    command(*server.command, "--data", "toy", "--scenes", 100, "--skip", 20)
+    assert len(wins()) == 200 and 0.4 < np.mean(wins()) < 0.6
+
+
+def test_refusals_are_wrong_and_failures_are_tried_again(server, command):
+    server.script = ["Both videos are plausible.", "", None, 429, 500, lambda request: time.sleep(1)]
+    printed = command(*server.command, "--data", write_pairs(5, length=2), "--timeout", 0.5)
+    assert wins() == [0, 0, 0, 1, 1] and "Refused: 3 of 5 pairs (60.0%)" in printed
+    assert "Sending 0 requests" in command(*server.command, "--data", "pairs")
+    assert len(server.requests) == 8
+
+
+@pytest.mark.parametrize("failure, tries", [(429, 5), (500, 5), (401, 1), ({}, 1)])
+def test_a_failed_request_is_no_answer(server, command, refusal, failure, tries):
+    server.script, server.usual = [observant], failure
+    line = refusal(*server.command, "--data", write_pairs(3, length=2))
+    assert "a request failed" in line and len(server.requests) == 1 + tries and wins() == [1]
+    server.usual = observant
+    assert "Sending 2 requests" in command(*server.command, "--data", "pairs")
+    assert wins() == [1, 1, 1] and "sk-made-up" not in line + Path("s.jsonl").read_text()
+
+
+def test_probabilities_are_recorded_where_a_server_gives_them(server, command):
+    def token(text, **chances):
+        others = [{"token": name[1:], "logprob": math.log(p)} for name, p in chances.items()]
+        return {"token": text, "logprob": math.log(chances.get(f"_{text}", 1)), "top_logprobs": others}
+
+    tokens = [token("Video "), token("1", _1=0.9, _2=0.1), token("? No, Video "), token("2", _1=0.2, _2=0.6)]
+    tokens += [token(", in frame "), token("1", _1=0.5, _2=0.4)]
+    answer = "".join(one["token"] for one in tokens)
+    server.script = [{"message": {"content": answer}, "logprobs": {"content": tokens}}, 400]
+    command(*server.command, "--data", write_pairs(2, length=2))
+    lines = read_lines("s.jsonl")
+    assert {line["shown"]: line["probability"] for line in lines[:2]} == pytest.approx({1: 0.25, 2: 0.75})
+    assert "probability" not in lines[2] and ["logprobs" in one for one in server.requests] == [
+        True,
+        True,
+        False,
+    ]
+
+
+def test_there_is_no_default_address(refusal):
+    assert "--url" in refusal("extras/mllm.py", "--model", "chat")
+
+
+def test_one_command_draws_figure_1a_from_all_four(server, command):
+    from extras import figures
+
+    save_tiny("runs/toy/checkpoint.pt")
+    save_videomae("mae", 0)
+    command("surprise.py", "--scenes", 3, "--out", "jepa.jsonl")
+    command("surprise.py", "--scenes", 3, "--untrained", 1, "--out", "untrained.jsonl")
+    command("extras/videomae.py", "--model", "mae", "--scenes", 3, "--out", "mae.jsonl")
+    command(*server.command, "--scenes", 2)
+    files = ["jepa.jsonl", "mae.jsonl", "s.jsonl", "untrained.jsonl"]
+    assert "1a.png" in command("extras/figures.py", *files)
+    labels = [text.get_text() for text in figures.figure_1a(figures.gather(files, [])).legends[0].get_texts()]
+    assert labels == ["runs/toy", "mae", "chat", "untrained"]

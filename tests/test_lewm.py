@@ -1,0 +1,282 @@
+"""LeWorldModel against its authors' outputs, and their files of episodes through every stage."""
+
+import gzip
+import importlib.util
+import json
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import h5py
+import hdf5plugin  # noqa: F401
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+from conftest import ROOT, read_lines, save_tiny, write_lines
+from test_stats import lines
+
+from data import episodes, plots
+from extras import lewm, lewm_files, record
+
+REFERENCE = ROOT / "tests/reference"
+SAMPLES = sorted(path.name for path in (ROOT / "tests/episodes").glob("*.h5*"))
+NEW_NAMES = {  # transformers 5's
+    "encoder.encoder.layer.": "encoder.layers.",
+    "attention.query": "q_proj",
+    "attention.key": "k_proj",
+    "attention.value": "v_proj",
+    "attention.output.dense": "attention.o_proj",
+    "intermediate.dense": "mlp.fc1",
+    "output.dense": "mlp.fc2",
+}
+
+
+def sample(name="tworoom_swm011.h5"):
+    packed, path = (ROOT / "tests/episodes" / name).read_bytes(), Path(name.removesuffix(".gz"))
+    path.write_bytes(gzip.decompress(packed) if name.endswith(".gz") else packed)
+    return path
+
+
+def release(renames=None):
+    weights = torch.load(REFERENCE / "lewm_small/weights.pt")
+    for old, new in (renames or {}).items():
+        weights = {key.replace(old, new): value for key, value in weights.items()}
+    Path("release").mkdir()
+    torch.save(weights, "release/weights.pt")
+    Path("release/config.json").write_text(json.dumps({"predictor": {"heads": 4, "dim_head": 8}}))
+    return "release"
+
+
+@pytest.mark.parametrize("renames", [{}, NEW_NAMES])
+def test_the_outputs_are_the_official_codes(renames):
+    io = {name: torch.tensor(value) for name, value in np.load(REFERENCE / "lewm_small/io.npz").items()}
+    config, weights, _ = lewm_files.read(release(renames), sample(), trained_on_it=False)
+    net = lewm.LeWM(lewm.Config(**config)).eval()
+    net.load_state_dict(weights)
+    raw = io["action"][:, :3].reshape(2, 15, 2) * net.action_std + net.action_mean
+    ours = {
+        "cls": net.encoder(io["pixels"].flatten(0, 1)).view(2, 4, -1),
+        "emb": net.encode(io["pixels"]),
+        "act_emb": net.action_encoder(io["action"]),
+        "pred": net.predict(net.encode(io["pixels"])[:, :3], raw),
+        "sigreg_value": lewm.sigreg(io["sigreg_z"], io["sigreg_dirs"]),
+    }
+    torch.testing.assert_close(ours, {name: io[name] for name in ours}, atol=1e-5, rtol=0, check_dtype=False)
+
+
+def test_the_full_size_takes_exactly_the_releases_tensors():
+    shapes = json.loads((REFERENCE / "lewm_release_shapes.json").read_text())
+    config, weights = lewm_files.from_release({k: torch.zeros(s) for k, s in shapes.items()}, Path("absent"))
+    net = lewm.LeWM(lewm.SIZES["paper"][0])
+    missing, extra = net.load_state_dict(weights, strict=False)
+    assert len(shapes) == 303 and lewm.Config(**config) == net.config
+    assert (missing, extra) == (["action_mean", "action_std"], [])
+    assert sum(weight.numel() for weight in net.parameters()) == 18_034_478
+
+
+def test_sigreg_has_its_known_values_in_any_precision():
+    directions = torch.nn.functional.normalize(torch.randn(32, 512, generator=torch.manual_seed(0)), dim=0)
+    assert lewm.sigreg(torch.zeros(4, 128, 32).bfloat16(), directions).item() == pytest.approx(
+        51.46, abs=0.01
+    )
+    assert lewm.sigreg(torch.randn(16, 128, 32), directions).item() == pytest.approx(1.06, abs=0.1)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_every_sample_is_read_trained_on_and_scored(name, command):
+    path, environment = sample(name), name.split("_")[0]
+    found = sorted(episodes.listed(path))
+    with h5py.File(path) as file:
+        side = file["pixels"].shape[1]
+        assert np.array_equal(torch.cat([one.pixels(side) for one in found]), file["pixels"][:])
+        assert np.array_equal(found[0].actions()[:-1], file["action"][: found[0].length - 1].astype("f4"))
+    assert np.isnan(found[0].actions()[-1]).all() and episodes.environment(path) == environment
+    assert list(found[0].quantities()) == list(episodes.QUANTITIES[environment])
+    assert f"on {len(found)} episodes" in command("train.py", "--data", path, "--steps", 1, "--batch", 2)
+    command("surprise.py", "--data", path, "--checkpoint", "runs/toy", "--scenes", 1, "--out", "s.jsonl")
+    assert read_lines("s.jsonl")[0]["spans"][:2] == [[0, 7], [2, 9]]
+
+
+def test_a_v_jepa_is_probed_on_episodes(tiny, command):
+    assert "too few episodes to trust: 4" in command("probe.py", "--data", sample(), "--out", "out")
+    assert json.loads(Path("out/probe.json").read_text())["agent position"]["rows"] == 8 * (1 + 2 + 2 + 2)
+
+
+def test_files_in_the_wrong_form_say_what_to_do(tiny, refusal):
+    Path("table.lance").mkdir()
+    for name in ("tworoom.tar.zst", "pusht.h5.zst", "cube.h5.gz"):
+        Path(name).touch()
+    Path("cut.h5").write_bytes(sample().read_bytes()[:9999])
+    h5py.File("empty.h5", "w").close()
+    for name, cause in [
+        ("table.lance", "swm convert"),
+        ("tworoom.tar.zst", "tar -xf"),
+        ("pusht.h5.zst", "zstd -d"),
+        ("cube.h5.gz", "gunzip"),
+        ("cut.h5", "not a whole HDF5"),
+        ("empty.h5", "ep_offset"),
+    ]:
+        for stage in ("train.py", "surprise.py", "probe.py"):
+            assert re.search(f"{name}: .*{cause}", refusal(stage, "--data", name))
+
+
+def test_a_large_file_is_held_one_pool_at_a_time(monkeypatch):
+    monkeypatch.setattr(episodes, "POOL_BYTES", 80 * 8 * 8 * 3)
+    found, seen = episodes.listed(sample()), set()
+    pools = episodes.Pools(found, 8)
+    for step in (0, 99, 100, 200):
+        drawn = pools.draw(step, 16, 99, np.random.default_rng(step))
+        assert len(pools.held) == 2 and all(len(pools.held[one][at : at + 16]) == 16 for one, at in drawn)
+        seen |= set(pools.held)
+    assert seen == set(found)
+
+
+class Dot:
+    """A world for record.py that needs no simulator: a dot that goes where its actions say."""
+
+    steps = 40
+
+    def __init__(self, side):
+        self.side = side
+
+    def reset(self, rng):
+        self.at, self.colour = rng.uniform(3, 13, 2), 0
+
+    def policy(self, rng):
+        return rng.uniform(-1, 1, 2)
+
+    def step(self, action):
+        self.at = (self.at + 0.3 * action).clip(2, 14)
+
+    def state(self):
+        return {"proprio": self.at}
+
+    def render(self):
+        picture = np.zeros((16, 16, 3), np.uint8)
+        picture[..., self.colour] = 255 * np.exp(-((np.indices((16, 16)).T - self.at) ** 2).sum(-1) / 18)
+        return picture
+
+    def visual(self, rng):
+        self.colour = 1
+
+    def physical(self, rng):
+        self.at = rng.uniform(3, 13, 2)
+
+
+@pytest.fixture
+def run(monkeypatch):
+    """Run record.py or lewm.py, with the dot and a model of its size."""
+    monkeypatch.setitem(record.WORLDS, "tworoom", Dot)
+    config = replace(lewm.SMALL, resolution=16, patch=8, width=16, depth=1, projector=64, predictor_depth=1)
+    monkeypatch.setitem(lewm.SIZES, "paper", (config, lewm.Recipe(200, batch=64, lr=5e-3, directions=16)))
+
+    def run(module, *args):
+        monkeypatch.setattr("sys.argv", ["", *map(str, args)])
+        module.main()
+
+    return run
+
+
+def test_from_recording_to_probes_and_surprise(run, command):
+    run(record, "tworoom", "--episodes", 60, "--resolution", 16, "--out", "dot.h5")
+    run(record, "tworoom", "--episodes", 12, "--resolution", 16, "--out", "test.h5", "--test")
+    run(lewm, "train", "--data", "dot.h5", "--checkpoint", "run")
+    run(lewm, "latents", "--data", "dot.h5", "--checkpoint", "run", "--out", "z.npz")
+    command("probe.py", "--latents", "z.npz", "--out", "probes")
+    found = json.loads(Path("probes/probe.json").read_text())["agent position"]
+    assert found["linear"]["r"] > 0.9 and found["mlp"]["r"] > 0.98 and "untrained" in found
+
+    run(lewm, "surprise", "--data", "test.h5", "--checkpoint", "run", "--out", "lewm.jsonl")
+    command("surprise.py", "--data", "test.h5", "--checkpoint", save_tiny("tiny.pt"), "--out", "jepa.jsonl")
+    assert "overall" not in command("stats.py", "lewm.jsonl", "jepa.jsonl", "--out", "stats")
+    files = json.loads(Path("stats/stats.json").read_text())["files"]
+    ours, jepas = (files[name]["perturbations"]["tests"]["physical - untouched"] for name in files)
+    assert ours["change"] == jepas["change"] == record.CHANGE and ours["p"] < 0.01
+
+
+def test_a_test_replays_the_same_actions_and_recording_goes_on(run):
+    for out, counts in [("whole.h5", [3]), ("parts.h5", [1, 3])]:
+        for count in counts:
+            run(record, "tworoom", "--episodes", count, "--resolution", 16, "--out", out, "--test")
+    with h5py.File("whole.h5") as whole, h5py.File("parts.h5") as parts:
+        assert all(np.array_equal(whole[key], parts[key], equal_nan=True) for key in whole)
+        assert whole["pixels"].chunks[0] == 100 and "32001" in whole["pixels"]._filters
+    check_trial(Path("whole.h5"))
+    with pytest.raises(record.BadInput, match="holds other episodes"):
+        run(record, "tworoom", "--resolution", 16, "--out", "whole.h5")
+
+
+def check_trial(path):
+    untouched, visual, physical = sorted(episodes.listed(path))[:3]
+    for changed, moved in [(visual, False), (physical, True)]:
+        assert np.array_equal(changed.actions(), untouched.actions(), equal_nan=True)
+        assert (changed.pixels(16) != untouched.pixels(16)).flatten(1).any(1).nonzero()[0] == record.CHANGE
+        states = [np.hstack(list(one.quantities().values())) for one in (changed, untouched)]
+        assert np.allclose(*states) != moved
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("stable_worldmodel"), reason="needs the record extra")
+@pytest.mark.parametrize("world", record.WORLDS)
+def test_the_real_simulators_replay_exactly(world):
+    from conftest import finish, launch
+
+    finish(launch("extras/record.py", world, "--test", "--episodes", 1, "--resolution", 64, "--out", "t.h5"))
+    assert episodes.environment(Path("t.h5").absolute()) == world
+    check_trial(Path("t.h5").absolute())
+
+
+def test_stopped_training_goes_on_exactly(run, monkeypatch):
+    usual = [lewm, "train", "--data", sample(), "--steps", 4, "--checkpoint"]
+    run(*usual, "whole")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(lewm, "SAVE_EVERY", 0)
+        save = lewm_files.save
+        patch.setattr(
+            lewm_files, "save", lambda *args: save(*args) if args[-1] < 3 else exec("raise KeyboardInterrupt")
+        )
+        run(*usual, "broken")
+    assert torch.load("broken/lewm.pt")["step"] == 2
+    run(*usual, "broken")
+    torch.testing.assert_close(
+        *(torch.load(f"{out}/lewm.pt")["weights"] for out in ("whole", "broken")), atol=0, rtol=0
+    )
+    with pytest.raises(lewm.BadInput, match="holds another run"):
+        run(*usual, "whole", "--seed", 1)
+
+
+def test_released_weights_score_and_bad_ones_are_refused(command, refusal):
+    usual = ["extras/lewm.py", "surprise", "--data", sample(), "--checkpoint", release()]
+    command(*usual, "--out", "reported.jsonl")
+    command(*usual, "--out", "measured.jsonl", "--actions", sample())
+    reported, measured = (read_lines(f"{name}.jsonl")[1] for name in ("reported", "measured"))
+    assert reported["spans"][0] == [0, 15] and reported["surprise"] != measured["surprise"]
+    assert "release: incomplete" in refusal(*usual, "--data", sample("cube_swm006.h5.gz"))
+    assert "gone: no such checkpoint" in refusal(*usual, "--checkpoint", "gone")
+
+
+def test_perturbations_get_scipys_paired_test_and_are_never_pooled(command, monkeypatch):
+    untouched, visual, physical = (
+        np.random.default_rng(0).random((3, 9, 1, 4)) + np.arange(3)[:, None, None, None]
+    )
+    visual[..., :2] = physical[..., :2] = untouched[..., :2]
+    made = lines(zip(untouched, visual), "visual") + lines(zip(untouched, physical), "physical")
+    write_lines("s.jsonl", [line | {"scene": line["scene"].split("/")[1]} for line in made])
+    drawn = []
+    monkeypatch.setattr(plots, "canvas", lambda *size, new=plots.canvas: drawn.append(new(*size)) or drawn[0])
+    command("stats.py", "s.jsonl", "--out", "out")
+    found = json.loads(Path("out/stats.json").read_text())["files"]["s.jsonl"]
+    assert set(found["rows"]) == {"group visual", "group physical"}
+    for name, high, low in [
+        ("physical - untouched", physical, untouched),
+        ("physical - visual", physical, visual),
+    ]:
+        theirs, ours = (
+            scipy.stats.ttest_rel(high[:, 0], low[:, 0], alternative="greater"),
+            found["perturbations"]["tests"][name],
+        )
+        assert (ours["change"], ours["t"]) == (2, pytest.approx(theirs.statistic[2]))
+        assert math.isclose(ours["by_step"][3]["p"], theirs.pvalue[3])
+    curves = [line.get_ydata() for line in drawn[0].axes[0].lines]
+    np.testing.assert_allclose(curves, np.mean([untouched, visual, physical], axis=(1, 2)))
