@@ -124,6 +124,16 @@ def score(
     return lines
 
 
+def safe_dtype(device: torch.device) -> torch.dtype:
+    """Never bfloat16: it would round away the difference between the two videos of a pair."""
+    return torch.float16 if device.type == "cuda" else torch.float32
+
+
+def batch_size(grid: masks.Grid, device: torch.device) -> int:
+    """Enough windows to keep the device busy."""
+    return max(1, (32_768 if device.type == "cuda" else 2048) // grid.size)
+
+
 def main() -> None:
     args = parse()
     path = naming.checkpoint(args.checkpoint, toy=datasets.named(args) in datasets.TOYS)
@@ -144,13 +154,10 @@ def main() -> None:
     out = args.out or path.parent / naming.scores(args, videos, *words, args.dtype)
     ranks.say(f"Scoring {data.counted(len(videos), 'video')} with {name} ({path}), into {out}")
 
-    # Never bfloat16 by default: it would round away the difference between the two videos of a pair.
-    dtype = args.dtype or ("float16" if device.type == "cuda" else "float32")
-    measure = copy_surprise if args.copy else partial(surprise, net.to(device), getattr(torch, dtype))
-    tokens = net.config.grid(protocol.window, protocol.resolution).size
-    size = max(1, (32_768 if device.type == "cuda" else 2048) // tokens)  # windows at a time
-
-    settings = {"weights": weights, "dtype": dtype, "data": datasets.named(args), **asdict(protocol)}
+    dtype = getattr(torch, args.dtype) if args.dtype else safe_dtype(device)
+    measure = copy_surprise if args.copy else partial(surprise, net.to(device), dtype)
+    size = batch_size(net.config.grid(protocol.window, protocol.resolution), device)
+    settings = {"weights": weights, "dtype": str(dtype), "data": datasets.named(args), **asdict(protocol)}
     scorer = partial(score, measure, protocol, size)
     report(out, videos, scoring.fill(out, videos, name, settings, scorer, together=max(1, size // 2)))
 

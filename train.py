@@ -7,6 +7,7 @@ Stop it whenever you like. The same command goes on from where it was, on any nu
 """
 
 import argparse
+import logging
 import math
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
@@ -125,6 +126,15 @@ def optimizers_for(net: model.VJEPA, recipe: Recipe) -> list[Optimizer]:
     return optimizers
 
 
+def compile_blocks(net: model.VJEPA) -> None:
+    """All blocks share their code, so this compiles a few small graphs, for masks of any length."""
+    torch._dynamo.config.suppress_errors = True  # with no compiler to be found, run them as they are
+    logging.getLogger("torch._dynamo").setLevel(logging.ERROR)
+    for block in net.modules():
+        if isinstance(block, model.Block):
+            block.compile(dynamic=True)
+
+
 def best_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 where the hardware has it. Emulated, it is slower than float32."""
     if device.type == "cuda":
@@ -159,6 +169,8 @@ def main() -> None:
     ranks.say(f"Training size {args.size} on {source.name}: {hardware}")
     torch.manual_seed(args.seed)
     net = model.VJEPA(config).to(device)
+    if not config.is_toy and recipe.steps * recipe.batch >= 1000:  # enough to repay a minute or two
+        compile_blocks(net)
     settings = {**asdict(config), **asdict(recipe), "seed": args.seed, "data": source.name}
     with Run(args.out or Path("runs", args.size), settings, net, optimizers_for(net, recipe)) as run:
         steps = range(run.step, recipe.steps)

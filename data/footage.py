@@ -52,7 +52,7 @@ class Video:
         """The kept frames, one at a time."""
         for time, picture in self.pictures(protocol):
             picture = np.ascontiguousarray(picture)
-            yield Frame(time, torch.from_numpy(picture), hashlib.sha256(picture).digest()[:12])
+            yield Frame(time, torch.from_numpy(picture), hashlib.sha256(picture.data).digest()[:12])
 
     def pictures(self, protocol: Protocol) -> Iterator[tuple[float, np.ndarray]]:
         def kept(frames: Iterable[T], first: int = 0) -> Iterator[T]:

@@ -185,7 +185,7 @@ class ActionBlock(nn.Module):
 
     def forward(self, x: Tensor, actions: Tensor) -> Tensor:
         controls = self.modulation(F.silu(actions)).chunk(2, dim=-1)
-        for branch, control in zip((self.attention, self.mlp), controls):
+        for branch, control in zip((self.attention, self.mlp.forward), controls):
             shift, scale, gate = control.chunk(3, dim=-1)
             x = x + gate * branch(F.layer_norm(x, x.shape[-1:], eps=1e-6) * (1 + scale) + shift)
         return x

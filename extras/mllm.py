@@ -162,9 +162,7 @@ def main() -> None:
     lines = scoring.fill(out, videos, args.model, settings, score, unit="pair", announce=announce)
     report(out, videos, lines)
     refused = {line["pair"] for line in lines if "refused" in line.get("tags", [])}
-    ranks.say(
-        f"Refused: {len(refused):,} of {len(pairs):,} pairs ({len(refused) / len(pairs):.1%}), counted as wrong"
-    )
+    ranks.say(f"Refused: {len(refused):,} of {len(pairs):,} pairs ({len(refused) / len(pairs):.1%})")
 
 
 def parse() -> argparse.Namespace:

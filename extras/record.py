@@ -196,7 +196,8 @@ WORLDS: dict[str, type[World]] = {"tworoom": TwoRoom, "pusht": PushT, "reacher":
 
 def episode(world: World, rng: Generator, steps: int, may_end: bool) -> list[Row]:
     world.reset(rng)
-    rows, ended = [], False
+    rows: list[Row] = []
+    ended = False
     while len(rows) <= steps:
         rows.append(world.state() | {"pixels": world.render(), "action": world.policy(rng).astype("f4")})
         if ended and may_end:
