@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TOY := runs/toy
+ROOM := runs/lewm/tworoom
 
-.PHONY: demo study test lint
+.PHONY: demo study lewm test lint
 
 demo: .venv/core  # train the toy model, and test it on impossible events beside the two controls
 	$(BIN)/python train.py
@@ -14,6 +15,15 @@ demo: .venv/core  # train the toy model, and test it on impossible events beside
 
 study: .venv/core  # the whole paper at toy scale, two runs at a time; stop it and go on at will
 	OMP_NUM_THREADS=1 $(MAKE) -j 2 -f extras/study.mk PYTHON=$(BIN)/python
+
+lewm: .venv/record  # record TwoRoom, train a small LeWorldModel on it, probe it and surprise it
+	$(BIN)/python -m extras.record tworoom --resolution 64 --episodes 400
+	$(BIN)/python -m extras.record tworoom --resolution 64 --episodes 50 --test
+	$(BIN)/python -m extras.lewm train --data $(ROOM).h5 --checkpoint $(ROOM) --size small
+	$(BIN)/python -m extras.lewm latents --data $(ROOM).h5 --checkpoint $(ROOM)
+	$(BIN)/python -m extras.lewm surprise --data $(ROOM)-test.h5 --checkpoint $(ROOM) > /dev/null
+	$(BIN)/python probe.py --latents $(ROOM)/tworoom-latents.npz --out $(ROOM)
+	$(BIN)/python stats.py $(ROOM)/tworoom-test.jsonl --out $(ROOM)
 
 test: .venv/test
 	$(BIN)/python -m pytest -q
@@ -30,6 +40,6 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -q -e .
 	touch $@
 
-.venv/test .venv/lint: .venv/%: pyproject.toml | $(BIN)/python
+.venv/test .venv/lint .venv/record: .venv/%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[$*]"
 	touch $@

@@ -10,7 +10,6 @@ stands beside both, because random features know a good deal too.
 
 import argparse
 import json
-import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -32,8 +31,8 @@ Parts = list[Tensor]  # the rows for training, for validation and for the test
 Result = dict[str, Any]
 
 
-def linear(x: Parts, y: Parts) -> Tensor:
-    """Ridge regression, in closed form, with the penalty that does best on the validation rows.
+def ridge(x: Parts, y: Parts) -> Tensor:
+    """The linear probe's weights, in closed form, with the penalty that does best on the validation rows.
 
     The weights are (X'X + penalty)^-1 X'y. Once X'X is diagonalised, each penalty costs a division.
     """
@@ -42,17 +41,17 @@ def linear(x: Parts, y: Parts) -> Tensor:
     aligned = axes.T @ (x[0].T @ y[0]).double()
     penalties = len(x[0]) * torch.logspace(-7, 4, 23)
     options = ((axes @ (aligned / (spectrum[:, None] + penalty))).float() for penalty in penalties)
-    return x[2] @ min(options, key=lambda weights: F.mse_loss(x[1] @ weights, y[1]).item())
+    return min(options, key=lambda weights: F.mse_loss(x[1] @ weights, y[1]).item())
 
 
 def mlp(x: Parts, y: Parts) -> Tensor:
-    """One hidden layer, as it was when it did best on the validation rows."""
+    """The test rows' guesses by one hidden layer, as it was when it did best on the validation rows."""
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(x[0].shape[1], 256), nn.ReLU(), nn.Linear(256, y[0].shape[1]))
     steps = min(max(20 * len(x[0]) // 256, 1000), 10_000)  # twenty epochs, within reason
     optimizer = torch.optim.AdamW(net.parameters(), 3e-3, weight_decay=0.1, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, steps, pct_start=0.1)
-    best, guess = math.inf, torch.zeros_like(y[2])
+    best, guess = y[1].square().mean().item(), torch.zeros_like(y[2])
     for step in range(steps):
         rows = torch.randint(len(x[0]), (256,))
         F.mse_loss(net(x[0][rows]), y[0][rows]).backward()
@@ -64,6 +63,18 @@ def mlp(x: Parts, y: Parts) -> Tensor:
                 if (error := F.mse_loss(net(x[1]), y[1]).item()) < best:
                     best, guess = error, net(x[2])
     return guess
+
+
+def fit(x: Parts, y: Parts) -> dict[str, Tensor]:
+    """Both probes' guesses for the test rows.
+
+    The MLP learns what the linear probe leaves. On its own, gradient descent misses what lies in the
+    latents' faintest directions, and would report as absent what a straight line can read.
+    """
+    weights = ridge(x, y)
+    linear = [rows @ weights for rows in x]
+    rest = [truth - guess for truth, guess in zip(y, linear)]
+    return {"linear": linear[2], "mlp": linear[2] + mlp(x, rest)}
 
 
 def split(episode: np.ndarray) -> list[np.ndarray]:
@@ -109,7 +120,7 @@ def probe(found: Latents, values: np.ndarray) -> tuple[Result, dict[str, Tensor]
     shown = {"true": y[2]}
     for name, z in encoders.items():
         x = standardise(z, parts)
-        guesses = {fit.__name__: fit(x, y) if x[0].shape[1] else 0 * y[2] for fit in (linear, mlp)}
+        guesses = fit(x, y) if x[0].shape[1] else {"linear": 0 * y[2], "mlp": 0 * y[2]}
         measures = {kind: measure(guess, y[2]) for kind, guess in guesses.items()}
         result |= measures if name == "z" else {"untrained": measures}
         shown = guesses | shown
@@ -143,12 +154,9 @@ def from_checkpoint(args: argparse.Namespace) -> tuple[Latents, Path]:
     torch.manual_seed(0)
     nets = {"z": net.to(device), "untrained": model.VJEPA(config).to(device)}
     if args.data == "toy":
-        count, name = args.episodes or 2000, "toy"
+        count, name, content = args.episodes or 2000, "toy", ""
         groups = [range(count)[first : first + 100] for first in range(0, count, 100)]
-        loads, content = (
-            [partial(toy.lone_objects, group, config.frames, config.resolution) for group in groups],
-            "",
-        )
+        loads = [partial(toy.lone_objects, group, config.frames, config.resolution) for group in groups]
     else:
         found = episodes.listed(Path(args.data), shortest=config.frames)[: args.episodes or 500]
         count, name, content = len(found), naming.stem(Path(args.data)), episodes.name(found)
@@ -164,10 +172,8 @@ def from_checkpoint(args: argparse.Namespace) -> tuple[Latents, Path]:
 def main() -> None:
     args = parse()
     if args.latents:
-        found, out = (
-            latents.read(args.latents),
-            args.out or args.latents.with_name(f"{args.latents.stem}-probe"),
-        )
+        found = latents.read(args.latents)
+        out = args.out or args.latents.with_name(f"{args.latents.stem}-probe")
     else:
         found, out = from_checkpoint(args)
     results, shown = {}, {}

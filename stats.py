@@ -217,9 +217,9 @@ def main() -> None:
     pairs, files = {}, {}
     for path in args.scores + args.vs:
         pairs[path] = scores.pair_up(lines := scores.read(Path(path)), path)
-        files[path] = analyse(pairs[path]) | (
-            {"perturbations": test} if (test := perturbations(lines)) else {}
-        )
+        files[path] = analyse(pairs[path])
+        if test := perturbations(lines):
+            files[path]["perturbations"] = test
     results: Result = {"files": files}
     if args.vs:
         results["comparison"] = compare(*([pairs[p] for p in side] for side in (args.scores, args.vs)))

@@ -146,11 +146,8 @@ def main() -> None:
         name, words = "copy", [*words, "copy"]
     weights = "copy" if args.copy else model.fingerprint(net)
 
-    protocol, device = (
-        datasets.protocol(args, net.config.resolution, net.config.fps, net.config.patch),
-        ranks.join(),
-    )
-    videos = datasets.videos(args)
+    protocol = datasets.protocol(args, net.config.resolution, net.config.fps, net.config.patch)
+    device, videos = ranks.join(), datasets.videos(args)
     out = args.out or path.parent / naming.scores(args, videos, *words, args.dtype)
     ranks.say(f"Scoring {data.counted(len(videos), 'video')} with {name} ({path}), into {out}")
 

@@ -47,7 +47,7 @@ class Recipe:
 
 PAPER = Recipe()
 TOY = Recipe(
-    steps=3000,
+    steps=1500,
     batch=24,
     mask="future",
     warmup=0.03,
@@ -120,10 +120,28 @@ def optimizers_for(net: model.VJEPA, recipe: Recipe) -> list[Optimizer]:
     matrices = outer if recipe.muon else outer + inner
     groups = [{"params": matrices, "decays": True}, {"params": vectors, "decays": False}]
     optimizers: list[Optimizer] = [torch.optim.AdamW(groups, fused=True)]
-    if recipe.muon:
-        groups = [{"params": inner, "decays": True}]
-        optimizers.append(torch.optim.Muon(groups, adjust_lr_fn="match_rms_adamw"))
-    return optimizers
+    return [*optimizers, Muon(inner, {"decays": True})] if recipe.muon else optimizers
+
+
+class Muon(Optimizer):
+    """Momentum, with its singular values brought near 1: a matrix learns in all directions at once.
+
+    This is torch.optim.Muon in float32. That one is in bfloat16, which most laptops must emulate.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for p in group["params"]:
+            average = self.state[p].setdefault("average", torch.zeros_like(p)).lerp_(p.grad, 0.05)
+            update = p.grad.lerp(average, 0.95)  # Nesterov's look ahead
+            tall = p.shape[0] > p.shape[1]
+            x = (update.T if tall else update) / update.norm().clamp(min=1e-7)
+            for _ in range(5):  # Newton-Schulz: each singular value s becomes 3.4 s - 4.8 s^3 + 2 s^5
+                gram = x @ x.T
+                x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+            size = 0.2 * math.sqrt(max(p.shape))  # as large as a step of AdamW, so they share a rate
+            p.mul_(1 - group["lr"] * group["weight_decay"]).sub_(x.T if tall else x, alpha=group["lr"] * size)
 
 
 def compile_blocks(net: model.VJEPA) -> None:

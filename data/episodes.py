@@ -87,10 +87,8 @@ class Episode(NamedTuple):
 
     def clips(self, frames: int, side: int) -> tuple[Tensor, dict[str, np.ndarray]]:
         """As many whole clips as the episode holds, and the truth for each of their frames."""
-        truth, count = (
-            self.quantities() | {"episode": np.full(self.length, self.number)},
-            self.length // frames,
-        )
+        truth = self.quantities() | {"episode": np.full(self.length, self.number)}
+        count = self.length // frames
         clips = self.pixels(side)[: count * frames].unflatten(0, (count, frames))
         return clips, {name: values[: count * frames] for name, values in truth.items()}
 

@@ -4,6 +4,7 @@
     python -m extras.figures --model V-JEPA seed*/toy.jsonl --model untrained untrained*.jsonl
     python -m extras.figures --log runs/L/log.jsonl             # is it learning?
     python -m extras.figures --animate runs/toy/checkpoint.pt   # the toy model, being surprised
+    python -m extras.figures --masks                            # what each kind of mask hides
 
 The files of one --model are seeds: their mean is drawn, with 1.96 SD around it. A lone file gets its
 bootstrap interval. 2A needs a model named untrained, and 2B scores of IntPhys.
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
@@ -328,6 +330,27 @@ def training_curves(path: Path) -> Figure:
     return figure
 
 
+def four_masks() -> Figure:
+    """One clip's masks, as train.py draws them. Block and causal masks come in twos."""
+    import masks  # here, because it needs torch
+
+    grid, rows = masks.Grid(8, 14, 14), []
+    for kind in masks.KINDS:
+        rows += [(kind, mask) for mask in masks.draw(kind, grid, np.random.default_rng(1))]
+    figure = Figure(figsize=(8.5, 6.5))
+    for plots, (kind, mask) in zip(figure.subplots(len(rows), grid.time), rows):
+        roles = np.zeros(grid.size, int)
+        roles[mask.seen[0]], roles[mask.hidden[0]] = 1, 2
+        for plot, step in zip(plots, roles.reshape(grid)):
+            plot.imshow(to_rgba_array(["0.7", "C0", "C1"])[step])
+            plot.set(xticks=[], yticks=[], frame_on=False)
+        plots[0].set_ylabel(kind)
+    figure.suptitle("16 frames: 8 time steps of 14 x 14 tokens, from left to right", fontsize=12)
+    keys = {"seen": "C0", "predicted": "C1", "cut, to fit the batch": "0.7"}
+    figure.legend([Patch(color=c) for c in keys.values()], keys, loc="outside lower center", ncols=3)
+    return figure
+
+
 def main() -> None:
     parser = data.Parser(__doc__)
     add = parser.add_argument
@@ -335,23 +358,25 @@ def main() -> None:
     add("--model", nargs="+", action="append", default=[], metavar=("NAME", "SCORES"), help="its files")
     add("--log", type=Path, help="a run's log.jsonl, to draw as training.png")
     add("--animate", type=Path, metavar="CHECKPOINT", help="a toy model, to draw as surprise.gif")
+    add("--masks", action="store_true", help="draw the four kinds of mask, as masks.png")
     add("--out", type=Path, help="a folder (default: figures/ beside the first input)")
     args = parser.parse_args()
     loose = [path for path in args.scores if Path(path).name != "log.jsonl"]  # so that *.jsonl works
     args.log = args.log or next((Path(path) for path in args.scores if path not in loose), None)
     sets = gather(loose, args.model)
     inputs = [*loose, *(words[1] for words in args.model), *filter(None, [args.log, args.animate])]
-    if not inputs:
+    if not inputs and not args.masks:
         parser.error("nothing to draw")
-    out = args.out or Path(inputs[0]).parent / "figures"
+    out = args.out or Path(*inputs[:1]).parent / "figures"
     with matplotlib.rc_context(STYLE):
         figures = [("training", training_curves(args.log))] if args.log else []
+        figures += [("masks", four_masks())] if args.masks else []
         out.mkdir(parents=True, exist_ok=True)
         for name, figure in [*figures, *(from_scores(sets, out) if sets else [])]:
             figure.savefig(out / f"{name}.png")
             print(f"Wrote {out / name}.png")
         if args.animate:
-            from extras import animation  # the only figure that needs torch
+            from extras import animation  # here, because it needs torch
 
             animation.write(args.animate, out / "surprise.gif")
 

@@ -67,7 +67,8 @@ class Recipe:
 
 SMALL = Config(resolution=32, patch=8, width=64, depth=2, heads=2, position_std=1.0, projector=256)
 SMALL = replace(SMALL, predictor_depth=2, predictor_heads=2, head_width=32, predictor_mlp=256)
-SIZES = {"paper": (Config(), Recipe()), "small": (SMALL, Recipe(steps=4000, lr=2e-3, directions=128))}
+BRIEF = Recipe(steps=1500, lr=2e-3, sigreg=0.02, directions=128)
+SIZES = {"paper": (Config(), Recipe()), "small": (SMALL, BRIEF)}
 
 
 class LeWM(nn.Module):

@@ -6,12 +6,11 @@ SEEDS := seed0 seed1 seed2 seed3 seed4
 UNTRAINED := $(addprefix untrained,$(shell seq 0 19))
 
 # Every other run differs from seed0 by its flags alone.
-RUNS := block-long $(SEEDS) block causal random small large clips300 clips3000 steps375 steps750 steps1500 pixels
+RUNS := $(SEEDS) block causal random small large clips300 clips3000 steps375 steps750 steps3000 pixels
 $(S)/seed%.done: FLAGS = --seed $(@:$(S)/seed%.done=%)
 $(S)/clips%.done: FLAGS = --clips $(@:$(S)/clips%.done=%)
 $(S)/steps%.done: FLAGS = --steps $(@:$(S)/steps%.done=%)
 $(S)/block.done $(S)/causal.done $(S)/random.done: FLAGS = --mask $*
-$(S)/block-long.done: FLAGS = --mask block --steps 12000
 $(S)/small.done $(S)/large.done: FLAGS = --size toy-$*
 $(S)/pixels.done: FLAGS = --target pixels
 
@@ -25,10 +24,10 @@ results: $(patsubst %,$(S)/%.done,$(RUNS) $(UNTRAINED) copy)
 	$(PYTHON) -m extras.figures --model latent $(call scores,$(SEEDS)) --model pixels $(S)/pixels.jsonl \
 		--model copy $(S)/copy.jsonl --model untrained $(call scores,$(UNTRAINED)) --out $(S)/results/models
 	$(call compare,targets,seed0 pixels copy)
-	$(call compare,masks,seed0 block block-long causal random)
+	$(call compare,masks,seed0 block causal random)
 	$(call compare,sizes,small seed0 large)
 	$(call compare,clips,clips300 clips3000 seed0)
-	$(call compare,steps,steps375 steps750 steps1500 seed0)
+	$(call compare,steps,steps375 steps750 seed0 steps3000)
 
 $(RUNS:%=$(S)/%.done): $(S)/%.done:
 	$(PYTHON) train.py $(FLAGS) --out $(S)/$*

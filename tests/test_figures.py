@@ -74,6 +74,12 @@ def test_a_training_log_is_drawn(command, refusal):
     assert "not a training log" in refusal("extras/figures.py", "--log", "runs/toy/checkpoint.pt")
 
 
+def test_the_picture_of_masks_shows_a_future_that_begins_between_two_time_steps(command):
+    assert "masks.png" in command("extras/figures.py", "--masks")
+    steps = [plot.images[0].get_array() for plot in figures.four_masks().axes[-8:]]
+    assert all((step == step[0, 0]).all() for step in steps) and (steps[0] != steps[-1]).any()
+
+
 def test_the_animation_has_every_frame_of_its_scenes(command):
     command("extras/figures.py", "--animate", save_tiny("checkpoint.pt"), "--out", "out")
     assert Image.open("out/surprise.gif").n_frames == 3 * 16

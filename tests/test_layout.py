@@ -10,7 +10,18 @@ import pytest
 from conftest import ROOT
 
 STAGES = {"train", "surprise", "probe", "stats"}
-CORE = {"torch", "numpy", "av", "scipy", "matplotlib", "tqdm", "model", "masks", "data", *sys.stdlib_module_names}
+CORE = {
+    "torch",
+    "numpy",
+    "av",
+    "scipy",
+    "matplotlib",
+    "tqdm",
+    "model",
+    "masks",
+    "data",
+    *sys.stdlib_module_names,
+}
 FILES = [ROOT / f"{name}.py" for name in [*sorted(STAGES), "model", "masks"]] + sorted(ROOT.glob("data/*.py"))
 
 
@@ -45,9 +56,13 @@ def test_a_missing_library_gets_one_line(refusal, monkeypatch):
 def test_the_launcher_knows_every_command_and_is_not_misled_by_the_users_files():
     from extras import launcher
 
-    scripts = {p.stem for p in [*ROOT.glob("*.py"), *ROOT.glob("extras/*.py")] if "data.run(" in p.read_text()}
+    scripts = {
+        p.stem for p in [*ROOT.glob("*.py"), *ROOT.glob("extras/*.py")] if "data.run(" in p.read_text()
+    }
     assert scripts == {*launcher.STAGES, *launcher.EXTRAS}
-    shutil.copytree(ROOT, "peekaboo", ignore=shutil.ignore_patterns(".*", "runs", "downloads", "tests", "docs"))
+    shutil.copytree(
+        ROOT, "peekaboo", ignore=shutil.ignore_patterns(".*", "runs", "downloads", "tests", "docs")
+    )
     Path("data.py").write_text("raise SystemExit('the wrong data')")
     words = [sys.executable, "-E", "-m", "peekaboo", "stats", "gone.jsonl"]
     assert "gone.jsonl: no such scores file" in subprocess.run(words, capture_output=True, text=True).stderr

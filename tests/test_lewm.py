@@ -169,8 +169,10 @@ class Dot:
 def run(monkeypatch):
     """Run record.py or lewm.py, with the dot and a model of its size."""
     monkeypatch.setitem(record.WORLDS, "tworoom", Dot)
-    config = replace(lewm.SMALL, resolution=16, patch=8, width=16, depth=1, projector=64, predictor_depth=1)
-    monkeypatch.setitem(lewm.SIZES, "paper", (config, lewm.Recipe(200, batch=64, lr=5e-3, directions=16)))
+    config = replace(lewm.SMALL, resolution=16, patch=16, width=16, depth=1, projector=64, predictor_depth=1)
+    monkeypatch.setitem(
+        lewm.SIZES, "paper", (config, lewm.Recipe(200, batch=64, lr=5e-3, sigreg=0.02, directions=16))
+    )
 
     def run(module, *args):
         monkeypatch.setattr("sys.argv", ["", *map(str, args)])

@@ -1,11 +1,15 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from conftest import read_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.random import default_rng
 
-from data import clips, datasets, toy
+import model
+from data import clips, datasets, scores, toy
 from data.toy import CUT, OBJECTS
 
 
@@ -78,3 +82,15 @@ def test_the_test_has_100_pairs_a_condition_from_seeds_of_its_own():
     assert len(tests["toy"]) == 16 * 100 * 2
     assert not {one.checksum for one in tests["toy"]} & {one.checksum for one in tests["toy-dev"]}
     assert not set(datasets.TOYS.values()) & {clips.WORLDS, clips.SUBSET}
+
+
+def test_a_little_training_brings_surprise_at_the_impossible(command, monkeypatch):
+    monkeypatch.setitem(model.SIZES, "toy", replace(model.SIZES["toy-small"], frames=8))
+    command("train.py", "--steps", 400, "--dtype", "float32")
+    test, found = ["--data", "toy-dev", "--scenes", 160, "--window", 8, "--contexts", 4], {}
+    for name, flags in [("trained", []), ("untrained", ["--untrained", 0])]:
+        command("surprise.py", *test, "--out", f"{name}.jsonl", *flags)
+        pairs = scores.pair_up(read_lines(f"{name}.jsonl"), name)
+        rows = [pairs.subsets()[f"{law}, visible"] for law in ("continuity", "colour")]
+        found[name] = np.mean([pairs.accuracy(row) for row in rows])
+    assert found["trained"] > 85 and found["untrained"] < 65

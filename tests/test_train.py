@@ -98,10 +98,24 @@ def test_accumulation_equals_the_large_batch(small_b, command):
     assert not torch.allclose(weights("runs/B")["encoder.embed.bias"], weights("24")["encoder.embed.bias"])
 
 
+@pytest.mark.parametrize("shape", [(24, 8), (8, 8), (8, 24)])
+def test_muon_is_torchs_but_for_its_rounding(shape):
+    torch.manual_seed(0)
+    ours, theirs = (torch.ones(shape, requires_grad=True) for _ in range(2))
+    rates = {"lr": 0.1, "weight_decay": 0.2}
+    both = train.Muon([ours], rates), torch.optim.Muon([theirs], **rates, adjust_lr_fn="match_rms_adamw")
+    for gradient in torch.randn(5, *shape):
+        ours.grad, theirs.grad = gradient, gradient.clone()
+        for optimizer in both:
+            optimizer.step()
+    decayed = 0.98**5
+    assert (ours - theirs).norm() < 0.05 * (theirs - decayed).norm()
+
+
 def moments(folder):
-    """Muon rounds its updates to bfloat16, so runs are compared by the gradients that they gathered."""
+    """Muon magnifies the rounding in small directions, so runs are compared by their gradients too."""
     states = torch.load(Path(folder, "checkpoint.pt"))["optimizers"]
-    return [s.get("exp_avg", s.get("momentum_buffer")) for state in states for s in state["state"].values()]
+    return [s.get("exp_avg", s.get("average")) for state in states for s in state["state"].values()]
 
 
 def test_two_processes_equal_one(videos, command):
@@ -214,7 +228,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(small_b, refu
 
 def test_running_out_of_memory_names_the_flag(small_b, refusal, monkeypatch):
     during_step(monkeypatch, 0, lambda run: torch.empty(2**55))
-    assert "lower --micro-batch (now 8)" in refusal(*small_b)
+    assert "lower --micro-batch (now 8)" in refusal(*small_b, "--steps", 1, "--batch", 24)
 
 
 def test_with_nothing_usable_it_stops_and_says_why(small_b, refusal):
