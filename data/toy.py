@@ -137,10 +137,10 @@ def lone_objects(clips: range, frames: int, resolution: int) -> tuple[Tensor, di
     return render(history, resolution), truth | {"episode": np.repeat(clips, frames)}
 
 
-# The test: each property in plain view, and behind the screen too if it could be judged there.
-PROPERTIES = ["permanence", "continuity", "shape", "colour", "inertia", "support", "solidity"]
-CONDITIONS = [(law, occluded) for law in PROPERTIES for occluded in (False, True)]
-CONDITIONS += [("gravity", False), ("collision", False)]
+# The test: each property in plain view, and behind the screen too if the whole event can happen there.
+HIDEABLE = ["permanence", "continuity", "shape", "colour", "inertia", "solidity"]
+CONDITIONS = [(law, occluded) for law in HIDEABLE for occluded in (False, True)]
+CONDITIONS += [("gravity", False), ("support", False), ("collision", False)]
 FRAMES, CUT = 20, 10  # a test video's length, and its first frame after the splice
 
 
@@ -182,8 +182,9 @@ def two_worlds(rng: Generator, count: int, law: str, occluded: bool) -> np.ndarr
             hero["shape"][A], hero["shape"][B] = SQUARE, DIAMOND
         case "colour":
             hero["hue"][B] += 0.5
-        case "inertia":  # from the left, or from the right
-            hero["x"][B], hero["vx"][B] = spot + hero["vx"][A] * time, -hero["vx"][A]
+        case "inertia":  # slowly from one side, or fast from the other: mirror images would help --copy
+            hero["vx"] = way * np.array([[1.3], [-1.9]])
+            hero["x"] = spot - hero["vx"] * time
         case "gravity":  # dropped onto a shelf, or where there is none
             hero["y"] -= GRAVITY * time * (time + 1) / 2
             shelves["x"][..., 0] = shelves["x"][B, :, 1] = worlds["x"][..., :3] = AWAY

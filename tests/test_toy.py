@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from conftest import read_lines
+from conftest import read_lines, save_tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.random import default_rng
@@ -79,15 +79,21 @@ def test_quadruplets_are_matched(law, occluded):
 
 def test_the_test_has_100_pairs_a_condition_from_seeds_of_its_own():
     tests = {name: list(datasets.toy_test(seed)) for name, seed in datasets.TOYS.items()}
-    assert len(tests["toy"]) == 16 * 100 * 2
+    assert len(tests["toy"]) == 15 * 100 * 2
     assert not {one.checksum for one in tests["toy"]} & {one.checksum for one in tests["toy-dev"]}
     assert not set(datasets.TOYS.values()) & {clips.WORLDS, clips.SUBSET}
+
+
+def test_copying_the_last_frame_learns_nothing_from_occluded_scenes(command):
+    command("surprise.py", "--checkpoint", save_tiny("tiny.pt"), "--data", "toy-dev", "--copy", "--out", "c")
+    pairs = scores.pair_up(read_lines("c"), "copy")
+    assert 45 <= pairs.accuracy(pairs.subsets()["overall, occluded"]) <= 55
 
 
 def test_a_little_training_brings_surprise_at_the_impossible(command, monkeypatch):
     monkeypatch.setitem(model.SIZES, "toy", replace(model.SIZES["toy-small"], frames=8))
     command("train.py", "--steps", 400, "--dtype", "float32")
-    test, found = ["--data", "toy-dev", "--scenes", 160, "--window", 8, "--contexts", 4], {}
+    test, found = ["--data", "toy-dev", "--scenes", 150, "--window", 8, "--contexts", 4], {}
     for name, flags in [("trained", []), ("untrained", ["--untrained", 0])]:
         command("surprise.py", *test, "--out", f"{name}.jsonl", *flags)
         pairs = scores.pair_up(read_lines(f"{name}.jsonl"), name)
