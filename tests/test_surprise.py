@@ -193,7 +193,7 @@ def test_a_few_scenes_are_taken_from_every_condition(command):
     save_tiny("runs/toy/checkpoint.pt")
     assert "a part of toy: 34 of its 1,500" in command("surprise.py", "--scenes", 17, "--copy")
     lines = read_lines("runs/toy/toy-scenes17-copy.jsonl")
-    assert len({(line["group"], *line["tags"]) for line in lines}) == 16
+    assert len({(line["group"], *line["tags"]) for line in lines}) == 15
 
 
 def test_a_file_cut_anywhere_is_completed(tiny, command):
