@@ -8,6 +8,7 @@ It writes every number to stats.json, and draws stats.png. docs/statistics.md ex
 """
 
 import argparse
+import functools
 import json
 import math
 import zlib
@@ -34,9 +35,12 @@ def resample(pairs: Pairs) -> np.ndarray:
     exponential (the Bayesian bootstrap) rather than counts, so no draw ever loses a whole group.
     """
     scenes, scene_of = np.unique(pairs.column("scene"), return_inverse=True)
-    weights = np.random.default_rng(0).standard_exponential((len(scenes), 1 + DRAWS))
-    weights[:, 0] = 1
-    return weights[scene_of]
+    return scene_weights(len(scenes))[scene_of]
+
+
+@functools.lru_cache(maxsize=1)  # files of one set all get the same
+def scene_weights(count: int) -> np.ndarray:
+    return np.column_stack([np.ones(count), np.random.default_rng(0).standard_exponential((count, DRAWS))])
 
 
 def accuracy(wins: np.ndarray, weights: np.ndarray) -> np.ndarray:

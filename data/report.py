@@ -33,7 +33,7 @@ def report(out: Path, videos: list[Video], lines: list[Line]) -> None:
             clocked = isinstance(one.source, Path) and not one.images
             begin, end = line["spans"][np.min(line["surprise"], axis=0).argmax()]
             peak = f"{begin:.1f} to {end:.1f} s" if clocked else f"frames {begin} to {end}"
-            average, highest = scores.summarise(line)[:, LOWEST]
+            average, highest = scores.summarise([line])[0, :, LOWEST]
             figure = out.with_name(f"{out.stem}-{number}.png" if len(own) > 1 else f"{out.stem}.png")
             if number <= DRAWN:
                 times = (np.arange(8) + 0.5) / 8 * line["spans"][-1][1]
@@ -65,7 +65,7 @@ def leaderboard(out: Path, lines: list[Line]) -> None:
     if len(lines) < (whole := 2 * lines[0]["whole"]):
         print(f"This is a part of the test set, {len(lines):,} of {whole:,} videos. Submit all of it.")
     for how, name, best in [(AVG, out.stem, "relative"), (MAX, f"{out.stem}-max", "absolute")]:
-        surprise = np.array([scores.summarise(line)[how, LOWEST] for line in lines])
+        surprise = scores.summarise(lines)[:, how, LOWEST]
         plausibility = 1 - (surprise - surprise.min()) / (np.ptp(surprise) or 1)
         answer = "".join(f"{line['video']} {p:.15f}\n" for line, p in zip(lines, plausibility))
         with zipfile.ZipFile(path := out.with_name(f"{name}.zip"), "w", zipfile.ZIP_DEFLATED) as file:

@@ -24,11 +24,13 @@ LABELS = ("video", "scene", "pair", "group", "properties", "tags", "dataset", "w
 Line = dict[str, Any]
 
 
-def summarise(line: Line) -> np.ndarray:
-    """A video's Avg and Max surprise (S3), as [AVG or MAX, each context and then LOWEST]."""
-    curves = np.asarray(line["surprise"], dtype=float)
-    curves = np.vstack([curves, curves.min(axis=0)])
-    return np.stack([curves.mean(axis=1), curves.max(axis=1)])
+def summarise(lines: list[Line]) -> np.ndarray:
+    """Avg and Max surprise (S3), as [video, AVG or MAX, each context and then LOWEST]."""
+    curves = np.concatenate([line["surprise"] for line in lines], axis=1, dtype=float).T  # end to end
+    curves = np.column_stack([curves, curves.min(axis=1)])
+    lengths = np.array([len(line["surprise"][0]) for line in lines])
+    sums, peaks = (how.reduceat(curves, lengths.cumsum() - lengths) for how in (np.add, np.maximum))
+    return np.stack([sums / lengths[:, None], peaks], axis=1)
 
 
 @dataclass
@@ -105,7 +107,7 @@ def pair_up(lines: list[Line], path: Path | str) -> Pairs:
             halves[line["pair"]].append(line)
     if not halves:
         raise BadInput(f"{path}: holds no labelled pairs, so there is no accuracy to measure")
-    labels, values = [], []
+    labels, ordered = [], []
     contexts = next(iter(halves.values()))[0]["contexts"]
     for name, pair in sorted(halves.items()):
         pair.sort(key=lambda line: not line["possible"])
@@ -116,8 +118,8 @@ def pair_up(lines: list[Line], path: Path | str) -> Pairs:
         if any(line["contexts"] != contexts for line in pair):
             raise BadInput(f"{path}: pair {name} has other contexts than the rest; split the file")
         labels.append({key: pair[1][key] for key in LABELS if key in pair[1]})
-        values.append([summarise(line) for line in pair])
-    return Pairs(labels, np.array(values))
+        ordered += pair
+    return Pairs(labels, summarise(ordered).reshape(len(labels), 2, 2, -1))
 
 
 def trajectories(lines: list[Line]) -> dict[str, np.ndarray] | None:
@@ -167,7 +169,7 @@ def fault(line: Any) -> str | None:
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             return f'needs a list of names as its "{key}"'
     try:
-        curves = np.asarray(line["surprise"], dtype=float)
+        curves = np.asarray(line["surprise"]).astype(float, casting="same_kind")
     except (TypeError, ValueError):
         curves = np.empty(0)
     if curves.ndim != 2 or len(curves) != len(line["contexts"]) or not curves.size:
