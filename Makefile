@@ -21,9 +21,9 @@ lewm: .venv/record  # record TwoRoom, train a small LeWorldModel on it, probe it
 	$(BIN)/python -m extras.record tworoom --resolution 64 --episodes 50 --test
 	$(BIN)/python -m extras.lewm train --data $(ROOM).h5 --checkpoint $(ROOM) --size small
 	$(BIN)/python -m extras.lewm latents --data $(ROOM).h5 --checkpoint $(ROOM)
-	$(BIN)/python -m extras.lewm surprise --data $(ROOM)-test.h5 --checkpoint $(ROOM) > /dev/null
+	$(BIN)/python -m extras.lewm surprise --data $(ROOM)-test.h5 --checkpoint $(ROOM) --out $(ROOM)/test.jsonl
 	$(BIN)/python probe.py --latents $(ROOM)/tworoom-latents.npz --out $(ROOM)
-	$(BIN)/python stats.py $(ROOM)/tworoom-test.jsonl --out $(ROOM)
+	$(BIN)/python stats.py $(ROOM)/test.jsonl --out $(ROOM)
 
 test: .venv/test
 	$(BIN)/python -m pytest -q

@@ -10,6 +10,7 @@ visual change), and teleported at that step (a physical one). Stop it at will: t
 import argparse
 import os
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ TEST_STEPS, CHANGE = 50, 25  # a multiple of LeWM's frame skip, so that it sees 
 
 
 def simulator(module: str) -> Any:
+    warnings.filterwarnings("ignore", "ale-py not found")  # Atari games, which nothing here plays
     return optional(f"stable_worldmodel.envs.{module}", "record")
 
 
