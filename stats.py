@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.stats
+import scipy.special
 
 import data
 from data import BadInput, plots, printout, scores
@@ -120,6 +120,11 @@ def varies(values: np.ndarray) -> bool:
     return bool(np.ptp(values) > 1e-12 * np.abs(values).max())  # by more than rounding
 
 
+def p_value(t: float, df: float) -> float:
+    """The chance that Student's t is at least this large."""
+    return scipy.special.stdtr(df, -t)
+
+
 def above_zero(values: np.ndarray) -> Result:
     """The one-sided, one-sample t-test."""
     mean, df = values.mean(), len(values) - 1
@@ -127,7 +132,7 @@ def above_zero(values: np.ndarray) -> Result:
         return {"mean": mean, "note": "no variance"}
     sd = values.std(ddof=1)
     t = mean / sd * math.sqrt(len(values))
-    return {"mean": mean, "sd": sd, "t": t, "df": df, "p": scipy.stats.t.sf(t, df)}
+    return {"mean": mean, "sd": sd, "t": t, "df": df, "p": p_value(t, df)}
 
 
 def welch(a: np.ndarray, b: np.ndarray) -> Result:
@@ -145,7 +150,7 @@ def welch(a: np.ndarray, b: np.ndarray) -> Result:
     errors, n = variances / sizes, sizes.sum()
     t = (means[0] - means[1]) / math.sqrt(errors.sum())
     df = errors.sum() ** 2 / (errors**2 / np.maximum(sizes - 1, 1)).sum()
-    result |= {"t": t, "df": df, "p": scipy.stats.t.sf(t, df)}
+    result |= {"t": t, "df": df, "p": p_value(t, df)}
     if n < 4:  # Hedges' correction would make every effect 0
         return result
     pooled = math.sqrt(variances @ (sizes - 1) / (n - 2))
