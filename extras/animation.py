@@ -15,8 +15,8 @@ from masks import TUBELET
 
 SCENES = {  # each is the test's first scene of its kind, and not a chosen one
     "permanence/occluded/00/A": "Permanence: what goes behind the screen comes out again",
-    "support/visible/00/B": "Support: what leaves the shelf falls",
-    "solidity/visible/00/A": "Solidity: nothing passes through a wall",
+    "continuity/visible/00/A": "Continuity: nothing jumps from place to place",
+    "inertia/visible/00/A": "Inertia: nothing turns back by itself",
 }
 SHOWN, CONTEXT = slice(2, 18), 6  # one window of the video, and how much of it the model may see
 COLOURS = {"possible": "#2a9d8f", "impossible": "#e63946"}

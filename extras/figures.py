@@ -13,6 +13,7 @@ bootstrap interval. 2A needs a model named untrained, and 2B scores of IntPhys.
 import json
 import math
 import re
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -85,7 +86,7 @@ def bars(plot: Axes, series: dict[str, dict[str, Bar]], numbers: bool = True) ->
         drawn = plot.bar(x, value, width * 0.92, yerr=[value - low, high - value], color=colour(label, i))
         if numbers:
             plot.bar_label(drawn, fmt="%.0f", fontsize=10, padding=1)
-    plot.set_xticks(range(len(categories)), [name.replace(" ", "\n") for name in categories])
+    plot.set_xticks(range(len(categories)), [textwrap.fill(name, 12) for name in categories])
 
 
 def legend(figure: Figure, labels: list[str]) -> Figure:
