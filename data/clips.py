@@ -167,7 +167,7 @@ def listed(source: Path) -> list[str]:
             text = source.read_text("utf-8-sig")
         except UnicodeDecodeError as error:
             raise BadInput(f"{source}: not a list of paths in UTF-8; save it as that") from error
-        text = re.sub(r"(?m)[ ,\t]-?\d+$", "", text)  # the official lists end each line with a label
+        text = re.sub(r"(?m)[ ,\t]-?\d+[ \t]*$", "", text)  # the official lists end each line with a label
         folder, lines = str(source.parent), (line.strip().strip('"') for line in text.split("\n"))
         paths = [os.path.join(folder, os.path.expanduser(line)) for line in lines if line]
     if not paths:

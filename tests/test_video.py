@@ -197,7 +197,7 @@ def test_lists_and_folders_mix():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).touch()
     Path("set/loop").symlink_to(Path("set").absolute())
-    Path("set/list.txt").write_bytes('\ufeffété 1.mp4\r\n\r\n"/far/b.mp4" \r\nc 2.avi 17\r\n'.encode())
+    Path("set/list.txt").write_bytes('\ufeffété 1.mp4\r\n\r\n"/far/b.mp4" \r\nc 2.avi 17 \r\n'.encode())
     source = clips.Videos(CONFIG, [Path("set"), Path("set/list.txt")], 1, 1)
     expected = ["set/a/x.MKV", "set/b/c/y.gif", "set/été 1.mp4", "/far/b.mp4", "set/c 2.avi"]
     assert set(source.candidates(np.random.default_rng(0))) == {Path(name).absolute() for name in expected}
