@@ -120,7 +120,9 @@ def optimizers_for(net: model.VJEPA, recipe: Recipe) -> list[Optimizer]:
     matrices = outer if recipe.muon else outer + inner
     groups = [{"params": matrices, "decays": True}, {"params": vectors, "decays": False}]
     optimizers: list[Optimizer] = [torch.optim.AdamW(groups, fused=True)]
-    return [*optimizers, Muon(inner, {"decays": True})] if recipe.muon else optimizers
+    if recipe.muon:
+        optimizers.append(Muon(inner, {"decays": True}))
+    return optimizers
 
 
 class Muon(Optimizer):
@@ -130,10 +132,12 @@ class Muon(Optimizer):
     """
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
         for p in group["params"]:
-            average = self.state[p].setdefault("average", torch.zeros_like(p)).lerp_(p.grad, 0.05)
+            if not self.state[p]:
+                self.state[p]["average"] = torch.zeros_like(p)
+            average = self.state[p]["average"].lerp_(p.grad, 0.05)
             update = p.grad.lerp(average, 0.95)  # Nesterov's look ahead
             tall = p.shape[0] > p.shape[1]
             x = (update.T if tall else update) / update.norm().clamp(min=1e-7)

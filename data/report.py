@@ -64,8 +64,9 @@ def leaderboard(out: Path, lines: list[Line]) -> None:
     """IntPhys wants plausibilities in [0, 1]. A linear map of surprise keeps both of its errors."""
     if len(lines) < (whole := 2 * lines[0]["whole"]):
         print(f"This is a part of the test set, {len(lines):,} of {whole:,} videos. Submit all of it.")
+    summaries = scores.summarise(lines)
     for how, name, best in [(AVG, out.stem, "relative"), (MAX, f"{out.stem}-max", "absolute")]:
-        surprise = scores.summarise(lines)[:, how, LOWEST]
+        surprise = summaries[:, how, LOWEST]
         plausibility = 1 - (surprise - surprise.min()) / (np.ptp(surprise) or 1)
         answer = "".join(f"{line['video']} {p:.15f}\n" for line, p in zip(lines, plausibility))
         with zipfile.ZipFile(path := out.with_name(f"{name}.zip"), "w", zipfile.ZIP_DEFLATED) as file:

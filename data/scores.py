@@ -166,10 +166,10 @@ def fault(line: Any) -> str | None:
             return f'needs a "{key}" of type {kind.__name__}'
     for key in ("properties", "tags"):
         names = line.get(key, [])
-        if not isinstance(names, list) or set(map(type, names)) - {str}:
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             return f'needs a list of names as its "{key}"'
     try:
-        curves = np.asarray(line["surprise"]).astype(float, casting="same_kind", copy=False)
+        curves = np.asarray(line["surprise"]).astype(float, casting="same_kind", copy=False)  # no text
     except (TypeError, ValueError):
         curves = np.empty(0)
     if curves.ndim != 2 or len(curves) != len(line["contexts"]) or not curves.size:

@@ -41,7 +41,7 @@ STYLE: Any = {
     "savefig.dpi": 130,
     "text.parse_math": False,  # a $ in a name is a $
 }
-GREYS = {"untrained": "0.7", "copy": "0.4", "people (test set)": "0.4"}
+GREYS = {"untrained": "0.7", "copy": "0.4", "people (test set)": "0.4", "cut, to fit the batch": "0.7"}
 
 
 class Scored(NamedTuple):
@@ -335,21 +335,19 @@ def four_masks() -> Figure:
     """One clip's masks, as train.py draws them. Block and causal masks come in twos."""
     import masks  # here, because it needs torch
 
-    grid, rows = masks.Grid(8, 14, 14), []
-    for kind in masks.KINDS:
-        rows += [(kind, mask) for mask in masks.draw(kind, grid, np.random.default_rng(1))]
+    grid, labels = masks.Grid(8, 14, 14), ["seen", "predicted", "cut, to fit the batch"]
+    colours = to_rgba_array([colour(label, i) for i, label in enumerate(labels)])
+    rows = [(kind, mask) for kind in masks.KINDS for mask in masks.draw(kind, grid, np.random.default_rng(1))]
     figure = Figure(figsize=(8.5, 6.5))
     for plots, (kind, mask) in zip(figure.subplots(len(rows), grid.time), rows):
-        roles = np.zeros(grid.size, int)
-        roles[mask.seen[0]], roles[mask.hidden[0]] = 1, 2
+        roles = np.full(grid.size, 2)
+        roles[mask.seen[0]], roles[mask.hidden[0]] = 0, 1
         for plot, step in zip(plots, roles.reshape(grid)):
-            plot.imshow(to_rgba_array(["0.7", "C0", "C1"])[step])
+            plot.imshow(colours[step])
             plot.set(xticks=[], yticks=[], frame_on=False)
         plots[0].set_ylabel(kind)
     figure.suptitle("16 frames: 8 time steps of 14 x 14 tokens, from left to right", fontsize=12)
-    keys = {"seen": "C0", "predicted": "C1", "cut, to fit the batch": "0.7"}
-    figure.legend([Patch(color=c) for c in keys.values()], keys, loc="outside lower center", ncols=3)
-    return figure
+    return legend(figure, labels)
 
 
 def main() -> None:
