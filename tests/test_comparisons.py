@@ -187,7 +187,7 @@ def test_there_is_no_default_address(refusal):
 
 
 def test_one_command_draws_figure_1a_from_all_four(server, command):
-    from extras import figures
+    from extras import figures, paper_figures
 
     save_tiny("runs/toy/checkpoint.pt")
     save_videomae("mae", 0)
@@ -197,5 +197,7 @@ def test_one_command_draws_figure_1a_from_all_four(server, command):
     command(*server.command, "--scenes", 2)
     files = ["jepa.jsonl", "mae.jsonl", "s.jsonl", "untrained.jsonl"]
     assert "1a.png" in command("extras/figures.py", *files)
-    labels = [text.get_text() for text in figures.figure_1a(figures.gather(files, [])).legends[0].get_texts()]
+    labels = [
+        text.get_text() for text in paper_figures.figure_1a(figures.gather(files, [])).legends[0].get_texts()
+    ]
     assert labels == ["runs/toy", "mae", "chat", "untrained"]

@@ -7,7 +7,7 @@ from conftest import save_tiny, write_lines
 from PIL import Image
 from test_stats import lines, right_of
 
-from extras import figures
+from extras import figures, paper_figures, training_figures
 
 
 def intphys(model, curves):
@@ -35,8 +35,10 @@ def test_every_figure_is_drawn_with_the_leaderboards_errors(command):
 def test_bars_show_the_accuracies():
     seeds = [write_lines(f"{right}.jsonl", right_of(right, 10)) for right in (4, 5, 6)]
     sets = figures.gather([write_lines("lone.jsonl", right_of(9, 10))], [["seeds", *seeds]])
-    assert [bar.get_height() for bar in figures.figure_1a(sets).axes[0].patches] == pytest.approx([50, 90])
-    assert figures.headline(sets["pairs"]["seeds"], "overall") == pytest.approx((50, 30.4, 69.6))
+    assert [bar.get_height() for bar in paper_figures.figure_1a(sets).axes[0].patches] == pytest.approx(
+        [50, 90]
+    )
+    assert paper_figures.headline(sets["pairs"]["seeds"], "overall") == pytest.approx((50, 30.4, 69.6))
 
 
 def test_a_folders_files_sort_themselves():
@@ -58,7 +60,7 @@ def test_files_of_different_videos_are_drawn_on_those_they_share(refusal, capsys
         write_lines("whole.jsonl", right_of(3, 4, whole=4)),
         write_lines("part.jsonl", right_of(1, 2)),
     )
-    plot = figures.figure_1a(figures.gather([whole, part], [])).axes[0]
+    plot = paper_figures.figure_1a(figures.gather([whole, part], [])).axes[0]
     assert [bar.get_height() for bar in plot.patches] == pytest.approx([100, 50])
     assert "only the 2 pairs" in capsys.readouterr().out and "part" in plot.get_xticklabels()[0].get_text()
     other = write_lines("other.jsonl", right_of(1, 2, group="other"))
@@ -69,14 +71,14 @@ def test_a_training_log_is_drawn(command, refusal):
     command("train.py", "--steps", 3, "--batch", 2)
     command("extras/figures.py", "--log", "runs/toy/log.jsonl")
     assert Path("runs/toy/figures/training.png").exists()
-    for plot in figures.training_curves(Path("runs/toy/log.jsonl")).axes:
+    for plot in training_figures.training_curves(Path("runs/toy/log.jsonl")).axes:
         assert np.isfinite(plot.lines[0].get_ydata()).sum() == 3
     assert "not a training log" in refusal("extras/figures.py", "--log", "runs/toy/checkpoint.pt")
 
 
 def test_the_picture_of_masks_shows_a_future_that_begins_between_two_time_steps(command):
     assert "masks.png" in command("extras/figures.py", "--masks")
-    steps = [plot.images[0].get_array() for plot in figures.four_masks().axes[-8:]]
+    steps = [plot.images[0].get_array() for plot in training_figures.four_masks().axes[-8:]]
     assert all((step == step[0, 0]).all() for step in steps) and (steps[0] != steps[-1]).any()
 
 
