@@ -103,7 +103,7 @@ class Videos:
                     skipped[str(path)] = str(error)
             else:
                 return None
-        return torch.from_numpy(np.stack(clips))
+        return torch.stack(clips)
 
     def candidates(self, rng: Generator) -> Iterator[Path]:
         """A random file, and then its replacements, in case it is of no use."""
@@ -111,7 +111,7 @@ class Videos:
         for i in rng.choice(count, min(count, TRIES), replace=False):
             yield Path(os.fsdecode(self.paths[self.ends[i] : self.ends[i + 1]]))
 
-    def clip(self, path: Path, rng: Generator) -> np.ndarray:
+    def clip(self, path: Path, rng: Generator) -> Tensor:
         count, fps = self.config.frames, self.config.fps
         needed = (count - 1) / fps + 0.002
         with video.opened(path) as file:
@@ -120,7 +120,8 @@ class Videos:
                 raise BadInput(f"{path}: lasts {length:.2f} s, and a clip takes {needed:.2f} s")
             middle = max(self.frame_fraction * length, needed)
             start = (length - middle) / 2 + rng.uniform(0, middle - needed)
-            timed = itertools.islice(video.at_rate(video.decode(file, start), fps, start), count)
+            decoded = video.decode(file, [start + i / fps for i in range(count)])
+            timed = itertools.islice(video.at_rate(decoded, fps, start), count)
 
             first = next(timed, None)
             if first is None:
@@ -132,7 +133,8 @@ class Videos:
             ]
             if len(frames) < count:
                 raise ValueError("it ends early")
-        return np.stack(frames)[:, :, :: rng.choice([1, -1])]  # mirrored, half of the time
+        clip = torch.from_numpy(np.stack(frames))
+        return clip.flip(2) if rng.integers(2) else clip  # mirrored, half of the time
 
 
 Source = Toy | Episodes | Videos
@@ -148,7 +150,7 @@ def crop(height: int, width: int, side: int, rng: Generator) -> tuple[tuple[int,
             break
     else:  # a long, thin frame: take the largest crop of an allowed shape
         h, w = min(height, width / 0.75), min(width, height * 1.35)
-    size = round(height * side / h), round(width * side / w)
+    size = 2 * round(height * side / h / 2), 2 * round(width * side / w / 2)  # odd ones scale slowly
     top, left = (int(rng.integers(length - side + 1)) for length in size)
     return size, slice(top, top + side), slice(left, left + side)
 

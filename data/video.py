@@ -1,8 +1,10 @@
 """Decoding, with PyAV: video files and images to upright RGB frames, each with its time."""
 
+import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,8 +18,11 @@ from data import BadInput
 VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif", ".mpg", ".mts", ".wmv")
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
 LONGEST_FRAME = 600  # seconds; beyond this, timestamps are taken to be damaged
+# Seconds. MPEG streams have no index of key frames, and MP4's has when they are decoded, not shown.
+SEEK_EARLY = {"mpeg": 15, "mpegts": 15, "mov": 0.25}
 
 Timed = tuple[float, av.VideoFrame]  # seconds since the first frame, and the frame
+Packets = Iterator[av.Packet]
 
 
 def stray(name: str) -> bool:
@@ -70,37 +75,52 @@ def opened(path: Path) -> Iterator[InputContainer]:
 
 
 def seconds(stream: av.VideoStream, stamp: int | None) -> float:
-    if stamp is None or stream.time_base is None:
+    if stamp is None or (unit := stream.time_base) is None:
         raise ValueError("its frames have no timestamps")
-    return float((stamp - (stream.start_time or 0)) * stream.time_base)
+    return (stamp - (stream.start_time or 0)) * unit.numerator / unit.denominator
 
 
 def duration(file: InputContainer) -> float:
     """When the last frame ends. Headers are often wrong about that, so go there and look."""
-    stream = file.streams.video[0]
+    stream, avi = file.streams.video[0], file.format.name == "avi"
     file.seek(2**48, stream=stream)
-    stamps = ((p.dts if file.format.name == "avi" else p.pts, p.duration) for p in file.demux(stream))
-    ends = [seconds(stream, stamp + (length or 0)) for stamp, length in stamps if stamp is not None]
+    stamps = ((packet.dts if avi else packet.pts, packet.duration) for packet in file.demux(stream))
+    ends = [stamp + (length or 0) for stamp, length in stamps if stamp is not None]
     if not ends:
         raise ValueError("it is cut short")
-    return max(ends)
+    return seconds(stream, max(ends))
 
 
-def decode(file: InputContainer, start: float | None = None) -> Iterator[Timed]:
-    """Every frame, or those from the last key frame before `start`."""
-    stream = file.streams.video[0]
-    if start is not None and stream.time_base:
-        early = 15 if file.format.name in ("mpeg", "mpegts") else 0  # they have no index of key frames
-        file.seek((stream.start_time or 0) + int((start - early) / stream.time_base), stream=stream)
+def decode(file: InputContainer, times: Sequence[float] = ()) -> Iterator[Timed]:
+    """Every frame; or only as many as it takes to have those that are on show at these `times`."""
+    stream, kind = file.streams.video[0], file.format.name.split(",")[0]
+    packets = file.demux(stream)
+    if times and stream.time_base:
+        start = times[0] - SEEK_EARLY.get(kind, 0)
+        file.seek((stream.start_time or 0) + int(start / stream.time_base), stream=stream)
+        if stream.name == "h264" and kind in ("mov", "matroska"):  # where sparing is exact
+            packets = sparing(packets, stream, times)
     slot = -1
-    for packet in file.demux(stream):
+    for packet in packets:
         if packet.is_corrupt:
             raise ValueError("it is cut short or damaged")
         for frame in packet.decode():
-            if file.format.name == "avi":  # it stores no times, only slots, and FFmpeg's guess is off
+            if kind == "avi":  # it stores no times, only slots, and FFmpeg's guess is off
                 slot = slot + 1 if frame.dts is None else frame.dts - stream.codec_context.reorder_depth
                 frame.pts = slot
             yield seconds(stream, frame.pts), frame
+
+
+def sparing(packets: Packets, stream: av.VideoStream, times: Sequence[float]) -> Packets:
+    """Have the decoder skip a frame if it is on show at none of the times, and no other builds on it."""
+    recent: deque[float] = deque(maxlen=16)  # such a frame is stored after the one that replaces it
+    for packet in packets:
+        if packet.pts is not None:
+            recent.append(since := seconds(stream, packet.pts))
+            until = min((time for time in recent if time > since), default=math.inf)
+            shown = any(since - 0.002 <= time < until for time in times)
+            stream.codec_context.skip_frame = "DEFAULT" if shown else "NONREF"
+        yield packet
 
 
 def at_rate(frames: Iterable[Timed], fps: float, start: float = 0.0) -> Iterator[Timed]:

@@ -64,10 +64,9 @@ def scoring(who: str, args: argparse.Namespace, device: torch.device) -> Job:
     for video in videos:
         video.label["scene"] = "one scene"
     if who == "peekaboo":
-        measure = partial(
-            surprise.surprise, counted(model.load(args.folder / "checkpoint.pt")[0]).to(device), dtype
-        )
-        size = surprise.batch_size(mine["net"].config.grid(16, args.resolution), device)
+        net = load_counted(args.folder).to(device)
+        measure = partial(surprise.surprise, net, dtype)
+        size = surprise.batch_size(net.config.grid(16, args.resolution), device)
 
         def ours(turn: int) -> tuple[Tensor, int]:
             lines = surprise.score(measure, protocol, size, videos, lambda text: None)
@@ -77,29 +76,28 @@ def scoring(who: str, args: argparse.Namespace, device: torch.device) -> Job:
         return ours
     peer = peers.MODELS[who](args).to(device)
     windows = [window for video in videos for window in surprise.windows(video, protocol)]
-    return lambda turn: (
-        peers.surprise(peer, dtype, surprise.pixels([windows[(7 + turn) % len(windows)]]).to(device)),
-        1,
-    )
+
+    def theirs(turn: int) -> tuple[Tensor, int]:
+        window = windows[(7 + turn) % len(windows)]
+        return peers.surprise(peer, dtype, surprise.pixels([window]).to(device)), 1
+
+    return theirs
 
 
 def training(who: str, args: argparse.Namespace, device: torch.device) -> Job:
     """Whole steps, with the optimiser and the EMA, and with new block masks each time."""
     side, dtype = args.resolution, train.best_dtype(device)
-    videos = torch.from_numpy(
-        default_rng(0).integers(256, size=(args.batch, 16, side, side, 3), dtype=np.uint8)
-    )
+    noise = default_rng(0).integers(256, size=(args.batch, 16, side, side, 3), dtype=np.uint8)
 
     def batch(turn: int) -> clips.Batch:
         drawn = masks.draw("block", masks.Grid(8, side // 16, side // 16), default_rng(turn))
-        return clips.Batch(
-            videos, [masks.Mask(*(part[: args.batch].clone() for part in mask)) for mask in drawn], {}
-        )
+        drawn = [masks.Mask(*(part[: args.batch].clone() for part in mask)) for mask in drawn]
+        return clips.Batch(torch.from_numpy(noise), drawn, {})
 
     if who != "peekaboo":
         step = peers.trainer(peers.MODELS[who](args).to(device), dtype)
         return lambda turn: (step(*batch(turn).to(device)), args.batch)
-    net, losses = counted(model.load(args.folder / "checkpoint.pt")[0]).to(device), []
+    net, losses = load_counted(args.folder).to(device), []
     train.compile_blocks(net)
     run: Any = SimpleNamespace(net=net, optimizers=train.optimizers_for(net, train.PAPER), step=0)
     run.stop_if_needed = run.watch = lambda *_: None
@@ -116,32 +114,29 @@ def training(who: str, args: argparse.Namespace, device: torch.device) -> Job:
 def loading(who: str, args: argparse.Namespace, device: torch.device) -> Job:
     """On one core. The same seeds give both sides the same moments, crops and mirrors."""
     torch.set_num_threads(1)
-    clip: Any = (
-        clips.Videos(model.SIZES["L"], [args.video], 1, 1).clip if who == "peekaboo" else peers.decord_clip
-    )
+    ours = clips.Videos(model.SIZES["L"], [args.video], 1, 1)
+    clip = ours.clip if who == "peekaboo" else peers.decord_clip
 
     def job(turn: int) -> tuple[Tensor, int]:
         drawn = [clip(args.video, default_rng([turn, i])) for i in range(20)]
-        last = torch.tensor(drawn[-1].copy()) if who == "peekaboo" else drawn[-1]
-        last = model.normalise(last) if who == "peekaboo" else last
+        last = model.normalise(drawn[-1]) if who == "peekaboo" else drawn[-1]  # ours leaves it to the device
         return last.view(16, 2, 112, 2, 112, 3).mean(dim=(2, 4)), len(drawn)
 
     return job
 
 
-def counted(net: model.VJEPA) -> model.VJEPA:
-    """Count the arithmetic of the blocks' matrices and attention. A backward pass is twice the forward."""
+def load_counted(folder: Path) -> model.VJEPA:
+    """Our model, made to count the arithmetic of its blocks' matrices and attention."""
 
     def count(body: Any, inputs: tuple[Tensor, ...]) -> None:
         B, N, width = inputs[0].shape
         weights = sum(p.numel() for p in body.parameters() if p.ndim == 2)
-        mine["flop"] += (
-            B * N * (2 * weights + 4 * N * width * len(body.blocks)) * (1 + 2 * torch.is_grad_enabled())
-        )
+        passes = 3 if torch.is_grad_enabled() else 1  # a backward pass is twice the forward
+        mine["flop"] += passes * B * N * (2 * weights + 4 * N * width * len(body.blocks))
 
+    net, _ = model.load(folder / "checkpoint.pt")
     for part in model.PARTS:
         getattr(net, part).body.register_forward_pre_hook(count)
-    mine["net"] = net
     return net
 
 
@@ -188,21 +183,20 @@ def contest(work: str, args: argparse.Namespace) -> None:
             for turn in trange(warmup + args.rounds, desc=work, unit="round")
         ]
 
-    rows, ours = [], statistics.median(one["peekaboo"]["seconds"] for one in rounds[warmup:])
+    def median(name: str, key: str) -> float:
+        return statistics.median(one[name][key] for one in rounds[warmup:])
+
+    rows, ours = [], median("peekaboo", "seconds")
     for name in names:
         gap = max(np.abs(one[name]["result"] - one["peekaboo"]["result"]).mean() for one in rounds)
         if not gap < TOLERANCE[work] * (10 if torch.cuda.is_available() else 1):
             raise BadInput(f"{work}: {name}'s results differ from ours by {gap:.2g}, so times mean nothing")
-        seconds, rate = (
-            statistics.median(one[name][key] for one in rounds[warmup:]) for key in ("seconds", "rate")
-        )
+        seconds, rate = median(name, "seconds"), median(name, "rate")
         share = f"{rate / limit:.0%} of {limit / 1e9:,.0f} GFLOP/s" if rate else ""
         memory = f"{rounds[-1][name]['memory'] / 1e9:.1f}"
         rows.append([name, f"{seconds:.3g}", f"{seconds / ours:.2f}", memory, f"{gap:.1g}", share])
-    print(
-        printout.table([work, f"s a {UNITS[work]}", "ratio", "peak GB", "difference", "matrix rate"], rows),
-        flush=True,
-    )
+    head = [work, f"s a {UNITS[work]}", "ratio", "peak GB", "difference", "matrix rate"]
+    print(printout.table(head, rows), flush=True)
 
 
 def main() -> None:

@@ -44,9 +44,8 @@ class Official(nn.Module):
         size, weights = model.SIZES[args.size], torch.load(args.folder / "official.pt", mmap=True)
         shared = dict(img_size=args.resolution, num_frames=16, embed_dim=size.width, use_rope=True)
         shared["norm_layer"] = partial(nn.LayerNorm, eps=1e-6)
-        encoders, predictors = (
-            optional(f"src.models.{m}", "bench") for m in ("vision_transformer", "predictor")
-        )
+        encoders = optional("src.models.vision_transformer", "bench")
+        predictors = optional("src.models.predictor", "bench")
         self.encoder = encoders.VisionTransformer(depth=size.depth, num_heads=size.heads, **shared)
         self.predictor = predictors.VisionTransformerPredictor(
             depth=12, use_mask_tokens=True, num_mask_tokens=10, **shared
@@ -75,18 +74,16 @@ class Transformers(nn.Module):
 
     def predict(self, videos: Tensor, mask: masks.Mask, token: int) -> Tensor:
         frames = masks.TUBELET * mask.seen.shape[1] // (videos.shape[2] // 16) ** 2
-        return self.net.predictor(
-            self.targets(videos[:, :frames]), [mask.seen], [mask.hidden]
-        ).last_hidden_state
+        context = self.targets(videos[:, :frames])
+        return self.net.predictor(context, [mask.seen], [mask.hidden]).last_hidden_state
 
 
 MODELS = {"official": Official, "transformers": Transformers}
 
 
 def error(prediction: Tensor, targets: Tensor, mask: masks.Mask) -> Tensor:
-    return F.l1_loss(
-        prediction.float(), model.take(F.layer_norm(targets.float(), targets.shape[-1:]), mask.hidden)
-    )
+    targets = F.layer_norm(targets.float(), targets.shape[-1:])
+    return F.l1_loss(prediction.float(), model.take(targets, mask.hidden))
 
 
 @torch.inference_mode()
@@ -95,9 +92,8 @@ def surprise(peer: Any, dtype: torch.dtype, window: Tensor) -> Tensor:
     videos, side = model.normalise(window), window.shape[2] // 16
     futures = [masks.future(masks.Grid(8, side, side), context).to(window.device) for context in SHORT]
     with torch.autocast(window.device.type, dtype, enabled=dtype != torch.float32):
-        return torch.stack(
-            [error(peer.predict(videos, mask, 0), peer.targets(videos), mask) for mask in futures]
-        )
+        errors = [error(peer.predict(videos, mask, 0), peer.targets(videos), mask) for mask in futures]
+    return torch.stack(errors)
 
 
 def trainer(peer: Any, dtype: torch.dtype) -> Callable[[Tensor, list[masks.Mask]], Tensor]:
@@ -107,16 +103,14 @@ def trainer(peer: Any, dtype: torch.dtype) -> Callable[[Tensor, list[masks.Mask]
         videos = model.normalise(videos)
         with torch.autocast(videos.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
             targets = peer.targets(videos)
-            loss = torch.stack(
-                [error(peer.predict(videos, m, i), targets, m) for i, m in enumerate(drawn)]
-            ).mean()
+            errors = [error(peer.predict(videos, mask, i), targets, mask) for i, mask in enumerate(drawn)]
+        loss = torch.stack(errors).mean()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         with torch.no_grad():
-            torch._foreach_lerp_(
-                list(peer.target_encoder.parameters()), list(peer.encoder.parameters()), 0.002
-            )
+            target, online = list(peer.target_encoder.parameters()), list(peer.encoder.parameters())
+            torch._foreach_lerp_(target, online, 0.002)
         return loss
 
     return step
@@ -127,15 +121,13 @@ def decord_clip(path: Path, rng: Generator) -> Tensor:
     reader = optional("decord", "bench").VideoReader(str(path), num_threads=1)
     fps, times = reader.get_avg_fps(), np.arange(16) / model.SIZES["L"].fps
     times += rng.uniform(0, len(reader) / fps - times[-1] - 0.002)
-    frames = torch.tensor(
-        reader.get_batch(((times + 0.001) * fps).astype(int)).asnumpy(), dtype=torch.float32
-    )
+    numbers = ((times + 0.001) * fps).astype(int)
+    frames = torch.tensor(reader.get_batch(numbers).asnumpy(), dtype=torch.float32)
     size, *square = clips.crop(frames.shape[1], frames.shape[2], 224, rng)
     rows, columns = (
         slice(round(part.start * full / scaled), round(part.stop * full / scaled))
         for part, full, scaled in zip(square, frames.shape[1:], size)
     )
-    frames = F.interpolate(frames[:, rows, columns].movedim(-1, 1), (224, 224), mode="bilinear").movedim(
-        1, -1
-    )
-    return model.normalise(frames if rng.choice([1, -1]) == 1 else frames.flip(2))
+    cropped = frames[:, rows, columns].movedim(-1, 1)
+    frames = F.interpolate(cropped, (224, 224), mode="bilinear").movedim(1, -1)
+    return model.normalise(frames.flip(2) if rng.integers(2) else frames)

@@ -143,6 +143,24 @@ def test_each_kind_gives_upright_frames_at_the_right_times(kind, uncropped, tiny
     assert read_lines("out.jsonl")[0]["spans"][1] == pytest.approx([4 / FPS, 19 / FPS], abs=1e-3)
 
 
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_skipping_frames_changes_no_pixel(name):
+    rng = np.random.default_rng(0)
+    scene = noise(1, size=(16, 64))[0].repeat(4, axis=0).repeat(4, axis=1)
+    stamps = np.cumsum(rng.choice([1, 2, 2, 5], 150)) / 60
+    path = write_video(name, [scene[:, i : i + 64] for i in range(150)], times=stamps - stamps[0])
+
+    def shown(start, fps, sparing):
+        with video.opened(path) as file:
+            decoded = list(video.decode(file, [start + i / fps for i in range(8)] if sparing else ()))
+            frames = [frame.to_ndarray() for _, frame in video.at_rate(decoded, fps, start)][:8]
+        return np.stack(frames), len(decoded)
+
+    for start, fps in zip(rng.uniform(0, 2, 40), rng.uniform(2, 40, 40)):
+        assert np.array_equal(shown(start, fps, True)[0], shown(start, fps, False)[0])
+    assert shown(0, FPS, True)[1] < 0.8 * shown(0, FPS, False)[1]
+
+
 def test_images_come_in_natural_order_without_strays():
     folder = write_images("frames 5%d", [clock_face(i / 60) for i in range(12)], "take%d-{}.PNG")
     (folder / "._take1.png").write_text("resource fork")
