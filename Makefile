@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TOY := runs/toy
-ROOM := runs/lewm/tworoom
+WORLD := tworoom
+EPISODES := 400
+TESTS := 50
+LEWM := runs/lewm/$(WORLD)
 
 .PHONY: demo study lewm test lint
 
@@ -16,14 +19,14 @@ demo: .venv/core  # train the toy model, and test it on impossible events beside
 study: .venv/core  # the whole paper at toy scale, two runs at a time; stop it and go on at will
 	OMP_NUM_THREADS=1 $(MAKE) -j 2 -f extras/study.mk PYTHON=$(BIN)/python
 
-lewm: .venv/record  # record TwoRoom, train a small LeWorldModel on it, probe it and surprise it
-	$(BIN)/python -m extras.record tworoom --resolution 64 --episodes 400
-	$(BIN)/python -m extras.record tworoom --resolution 64 --episodes 50 --test
-	$(BIN)/python -m extras.lewm train --data $(ROOM).h5 --checkpoint $(ROOM) --size small
-	$(BIN)/python -m extras.lewm latents --data $(ROOM).h5 --checkpoint $(ROOM)
-	$(BIN)/python -m extras.lewm surprise --data $(ROOM)-test.h5 --checkpoint $(ROOM) --out $(ROOM)/test.jsonl
-	$(BIN)/python probe.py --latents $(ROOM)/tworoom-latents.npz --out $(ROOM)
-	$(BIN)/python stats.py $(ROOM)/test.jsonl --out $(ROOM)
+lewm: .venv/record  # record a world, train a small LeWorldModel on it, probe it and surprise it
+	$(BIN)/python -m extras.record $(WORLD) --resolution 64 --episodes $(EPISODES)
+	$(BIN)/python -m extras.record $(WORLD) --resolution 64 --episodes $(TESTS) --test
+	$(BIN)/python -m extras.lewm train --data $(LEWM).h5 --checkpoint $(LEWM) --size small
+	$(BIN)/python -m extras.lewm latents --data $(LEWM).h5 --checkpoint $(LEWM)
+	$(BIN)/python -m extras.lewm surprise --data $(LEWM)-test.h5 --checkpoint $(LEWM) --out $(LEWM)/test.jsonl
+	$(BIN)/python probe.py --latents $(LEWM)/$(WORLD)-latents.npz --out $(LEWM)
+	$(BIN)/python stats.py $(LEWM)/test.jsonl --out $(LEWM)
 
 test: .venv/test
 	$(BIN)/python -m pytest -q
