@@ -53,13 +53,13 @@ def draw(kind: str, grid: Grid, rng: Generator) -> list[Mask]:
     if kind == "random":
         return [stack([scattered(grid, rng) for _ in range(GROUP)])]
     causal = kind == "causal"
-    return [blocks(grid, 8, 0.15, causal, rng), blocks(grid, 2, 0.7, causal, rng)]
+    return [blocks(grid, 8, 0.15, causal, rng), blocks(grid, 2, 0.7, causal, rng)]  # short and long range
 
 
-def future(grid: Grid, context: int, clips: int = 1) -> Mask:
-    """See the first `context` frames, and predict the rest."""
+def future(grid: Grid, seen_frames: int, clips: int = 1) -> Mask:
+    """See the first frames, and predict the rest."""
     tokens = torch.arange(grid.size).expand(clips, -1)
-    now = context // TUBELET * grid.rows * grid.columns
+    now = seen_frames // TUBELET * grid.rows * grid.columns
     return Mask(tokens[:, :now], tokens[:, now:])
 
 

@@ -1,4 +1,4 @@
-"""V-JEPA: hide part of a video, and predict what an encoder would make of the hidden part.
+"""V-JEPA: hide part of a video, and predict its latents: what an encoder would make of that part.
 
     clip -> context tokens -> encoder -> predictor -> prediction
     clip -> all tokens -> target encoder -> hidden ones -> target
@@ -30,7 +30,7 @@ from masks import TUBELET, Grid, Mask
 
 @dataclass(frozen=True)
 class Config:
-    """All that it takes to rebuild a model. The defaults are the paper's (Table S1)."""
+    """All that it takes to rebuild a model. The defaults are the paper's: Table S1, and its code."""
 
     name: str
     width: int
@@ -93,15 +93,16 @@ class VJEPA(nn.Module):
         patches, where = tokenise(clips, self.config)  # (B, N, pixels), (1, N, 3)
         targets = self.targets(patches, where)  # (B, N, D), once for all masks
         errors = []
-        for token, mask in enumerate(masks):
-            prediction = self.predict(patches, where, mask, token)  # (B, M, D)
+        for mask_index, mask in enumerate(masks):
+            prediction = self.predict(patches, where, mask, mask_index)  # (B, M, D)
             errors.append(self.distance(prediction, take(targets, mask.hidden)).mean(dim=1))  # (B,)
         return torch.stack(errors), targets
 
-    def predict(self, patches: Tensor, where: Tensor, mask: Mask, token: int) -> Tensor:
+    def predict(self, patches: Tensor, where: Tensor, mask: Mask, mask_index: int) -> Tensor:
         """The encoder is handed only the tokens that it may see, so nothing else can leak."""
         context = self.encoder(take(patches, mask.seen), take(where, mask.seen))  # (B, K, D)
-        return self.predictor(context, take(where, torch.cat(mask, dim=1)), token)  # (B, M, D)
+        places = take(where, torch.cat([mask.seen, mask.hidden], dim=1))  # (B, K + M, 3)
+        return self.predictor(context, places, mask_index)  # (B, M, D)
 
     @torch.no_grad()
     def targets(self, patches: Tensor, where: Tensor) -> Tensor:
@@ -110,7 +111,7 @@ class VJEPA(nn.Module):
             std, mean = torch.std_mean(pixels, dim=-2, keepdim=True)
             return ((pixels - mean) / (std + 1e-6)).flatten(-2)
         latents = self.target_encoder(patches, where).float()
-        return F.layer_norm(latents, latents.shape[-1:])
+        return F.layer_norm(latents, latents.shape[-1:])  # not in S1, but in the official code
 
     def distance(self, prediction: Tensor, target: Tensor) -> Tensor:
         """The loss (S1) of each token: mean absolute error. For pixels it is squared, as in VideoMAE."""
@@ -176,10 +177,10 @@ class Predictor(nn.Module):
         self.body = Transformer(config, width, config.predictor_depth, config.predictor_heads, 4)
         self.project = Linear(width, outputs, config.init_std)
 
-    def forward(self, context: Tensor, where: Tensor, token: int) -> Tensor:
+    def forward(self, context: Tensor, where: Tensor, mask_index: int) -> Tensor:
         B, K, _ = context.shape
         x = self.embed(context)  # (B, K, width)
-        questions = self.mask_tokens[token].to(x.dtype).expand(B, where.shape[1] - K, -1)
+        questions = self.mask_tokens[mask_index].to(x.dtype).expand(B, where.shape[1] - K, -1)
         x = self.body(torch.cat([x, questions], dim=1), where)  # (B, K + M, width)
         return self.project(x[:, K:])  # (B, M, D)
 
@@ -247,7 +248,7 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         scoring = torch.is_inference_mode_enabled() and not torch.is_autocast_enabled("cpu")
         if scoring and x.is_cpu and torch.backends.mkldnn.is_available():
-            # The same float32 product, by oneDNN. On AMD processors torch's default is half as fast.
+            # The same float32 product, by oneDNN. On AMD processors torch's default can be half as fast.
             return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
         return super().forward(x)
 

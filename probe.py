@@ -13,7 +13,7 @@ import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,8 +27,15 @@ from data import BadInput, episodes, latents, naming, plots, printout, ranks, to
 from data.latents import Latents
 from masks import TUBELET
 
-Parts = list[Tensor]  # the rows for training, for validation and for the test
 Result = dict[str, Any]
+
+
+class Parts(NamedTuple):
+    """The rows that a probe learns from, those that choose its settings, and those that judge it."""
+
+    train: Tensor
+    valid: Tensor
+    test: Tensor
 
 
 def ridge(x: Parts, y: Parts) -> Tensor:
@@ -36,32 +43,32 @@ def ridge(x: Parts, y: Parts) -> Tensor:
 
     The weights are (X'X + penalty)^-1 X'y. Once X'X is diagonalised, each penalty costs a division.
     """
-    gram = sum(rows.double().T @ rows.double() for rows in x[0].split(8192))
+    gram = sum(rows.double().T @ rows.double() for rows in x.train.split(8192))
     spectrum, axes = torch.linalg.eigh(gram)
-    aligned = axes.T @ (x[0].T @ y[0]).double()
-    penalties = len(x[0]) * torch.logspace(-7, 4, 23)
+    aligned = axes.T @ (x.train.T @ y.train).double()
+    penalties = len(x.train) * torch.logspace(-7, 4, 23)
     options = ((axes @ (aligned / (spectrum[:, None] + penalty))).float() for penalty in penalties)
-    return min(options, key=lambda weights: F.mse_loss(x[1] @ weights, y[1]).item())
+    return min(options, key=lambda weights: F.mse_loss(x.valid @ weights, y.valid).item())
 
 
 def mlp(x: Parts, y: Parts) -> Tensor:
     """The test rows' guesses by one hidden layer, as it was when it did best on the validation rows."""
     torch.manual_seed(0)
-    net = nn.Sequential(nn.Linear(x[0].shape[1], 256), nn.ReLU(), nn.Linear(256, y[0].shape[1]))
-    steps = min(max(20 * len(x[0]) // 256, 1000), 10_000)  # twenty epochs, within reason
+    net = nn.Sequential(nn.Linear(x.train.shape[1], 256), nn.ReLU(), nn.Linear(256, y.train.shape[1]))
+    steps = min(max(20 * len(x.train) // 256, 1000), 10_000)  # twenty epochs, within reason
     optimizer = torch.optim.AdamW(net.parameters(), 3e-3, weight_decay=0.1, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, steps, pct_start=0.1)
-    best, guess = y[1].square().mean().item(), torch.zeros_like(y[2])
+    best, guess = y.valid.square().mean().item(), torch.zeros_like(y.test)
     for step in range(steps):
-        rows = torch.randint(len(x[0]), (256,))
-        F.mse_loss(net(x[0][rows]), y[0][rows]).backward()
+        rows = torch.randint(len(x.train), (256,))
+        F.mse_loss(net(x.train[rows]), y.train[rows]).backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
         if (steps - 1 - step) % (steps // 25) == 0:
             with torch.no_grad():
-                if (error := F.mse_loss(net(x[1]), y[1]).item()) < best:
-                    best, guess = error, net(x[2])
+                if (error := F.mse_loss(net(x.valid), y.valid).item()) < best:
+                    best, guess = error, net(x.test)
     return guess
 
 
@@ -72,9 +79,9 @@ def fit(x: Parts, y: Parts) -> dict[str, Tensor]:
     latents' faintest directions, and would report as absent what a straight line can read.
     """
     weights = ridge(x, y)
-    linear = [rows @ weights for rows in x]
-    rest = [truth - guess for truth, guess in zip(y, linear)]
-    return {"linear": linear[2], "mlp": linear[2] + mlp(x, rest)}
+    linear = Parts(*(rows @ weights for rows in x))
+    rest = Parts(*(truth - guess for truth, guess in zip(y, linear)))
+    return {"linear": linear.test, "mlp": linear.test + mlp(x, rest)}
 
 
 def split(episode: np.ndarray) -> list[np.ndarray]:
@@ -93,7 +100,8 @@ def standardise(values: np.ndarray, parts: list[np.ndarray]) -> Parts:
     train = values[parts[0]]
     mean, sd = train.mean(axis=0, dtype=float), train.std(axis=0, dtype=float)
     varies = sd > 1e-7 * np.abs(mean) + 1e-12
-    return [torch.from_numpy((values[rows][:, varies] - mean[varies]) / sd[varies]).float() for rows in parts]
+    scaled = ((values[rows][:, varies] - mean[varies]) / sd[varies] for rows in parts)
+    return Parts(*(torch.from_numpy(rows).float() for rows in scaled))
 
 
 def measure(guess: Tensor, truth: Tensor) -> Result:
@@ -112,18 +120,20 @@ def probe(found: Latents, values: np.ndarray) -> tuple[Result, dict[str, Tensor]
         return result | {"note": "too few episodes: training, validation and the test need one each"}, {}
     parts = [np.flatnonzero(known)[rows] for rows in split(found["episode"][known])]
     y = standardise(values, parts)
-    if not y[0].shape[1]:
+    if not y.train.shape[1]:
         return result | {"note": "constant, so there is nothing to predict"}, {}
     if result["episodes"] < 30:
         result["note"] = f"too few episodes to trust: {result['episodes']}, and a tenth are the test"
 
-    shown = {"true": y[2]}
+    shown = {"true": y.test}
     for name, z in encoders.items():
         x = standardise(z, parts)
-        guesses = fit(x, y) if x[0].shape[1] else {"linear": 0 * y[2], "mlp": 0 * y[2]}
-        measures = {kind: measure(guess, y[2]) for kind, guess in guesses.items()}
-        result |= measures if name == "z" else {"untrained": measures}
-        shown = guesses | shown
+        guesses = fit(x, y) if x.train.shape[1] else {"linear": 0 * y.test, "mlp": 0 * y.test}
+        measures = {kind: measure(guess, y.test) for kind, guess in guesses.items()}
+        if name == "z":
+            result, shown = result | measures, shown | guesses
+        else:
+            result["untrained"] = measures
     return result, shown
 
 

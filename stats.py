@@ -12,7 +12,6 @@ import functools
 import json
 import math
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -73,15 +72,9 @@ def estimate(by_group: list[np.ndarray], scenes: list[int], worst: float = 0) ->
 
 
 def papers_accuracy(pairs: Pairs, groups: Groups) -> float:
-    """The paper's protocol: ties are wrong, and each group gets the context that is best on itself."""
+    """The paper's protocol: ties are wrong, and each group gets its best context, or their minimum."""
     options = [pairs.wins(AVG, context, tie=0) for context in range(pairs.values.shape[-1])]
     return 100 * float(np.mean([max(wins[group].mean() for wins in options) for group in groups]))
-
-
-PROTOCOLS: dict[str, Callable[[Pairs, Groups], float]] = {
-    "headline": Pairs.accuracy,
-    "paper": papers_accuracy,
-}
 
 
 def analyse(pairs: Pairs) -> Result:
@@ -213,7 +206,8 @@ def compare(first: list[Pairs], second: list[Pairs]) -> Result:
     if len(first) == len(second) == 1:
         weights = resample(first[0])
         return result | {"paired": {n: paired(first[0], second[0], rows[n], weights) for n in rows}}
-    for protocol, measure in PROTOCOLS.items():
+    protocols: dict[str, Any] = {"headline": Pairs.accuracy, "paper": papers_accuracy}
+    for protocol, measure in protocols.items():
         result[protocol] = {
             name: welch(*(np.array([measure(p, groups) for p in side]) for side in (first, second)))
             for name, groups in rows.items()

@@ -5,6 +5,7 @@
     python surprise.py --data a.mp4 frames/  # your own videos: files, folders of images, or episodes (.h5)
     python surprise.py --data pairs/         # your own pairs: pairs/[GROUP/]{possible,impossible}/NAME
 
+A window slides along each video. The model sees its first frames, the context, and predicts the rest.
 Stop it whenever you like: the same command goes on. Under torchrun the processes share the scenes.
 """
 
@@ -53,13 +54,20 @@ def surprise(net: model.VJEPA, dtype: torch.dtype, batch: list[Window], contexts
         targets = net.targets(patches, where)  # once, for all contexts
         for context in contexts:
             future = masks.future(grid, context).to(net.device)
-            # Two videos of a pair are the same until they part. The same past has the same prediction.
-            pasts = [window.content(context) for window in batch]
-            distinct = {past: i for i, past in enumerate(pasts)}
-            predictions = net.predict(patches[list(distinct.values())], where, future, token=0)
-            predictions = predictions[[list(distinct).index(past) for past in pasts]]
+            distinct, copies = distinct_pasts(batch, context)
+            predictions = net.predict(patches[distinct], where, future, mask_index=0)[copies]
             errors.append(net.distance(predictions, model.take(targets, future.hidden)).mean(dim=1))
     return torch.stack(errors)
+
+
+def distinct_pasts(batch: list[Window], context: int) -> tuple[list[int], list[int]]:
+    """One window for each past, and which of those each window copies.
+
+    The videos of a pair are the same until they part, and the same past has the same prediction.
+    """
+    pasts = [window.content(context) for window in batch]
+    distinct = list(dict.fromkeys(pasts))
+    return [pasts.index(past) for past in distinct], [distinct.index(past) for past in pasts]
 
 
 def copy_surprise(batch: list[Window], contexts: tuple[int, ...]) -> Tensor:
@@ -91,8 +99,8 @@ def score(
     measure: Measure, protocol: Protocol, size: int, videos: list[Video], progress: Callable[[str], None]
 ) -> list[Line]:
     """Each video's surprise curves. A window that occurs twice, anywhere in them, is measured once."""
-    seen: dict[Video, list[tuple[int, list[float], bytes]]] = {video: [] for video in videos}
-    known: dict[bytes, list[float]] = {}
+    visited: dict[Video, list[tuple[int, list[float], bytes]]] = {video: [] for video in videos}
+    errors_of: dict[bytes, list[float]] = {}  # by a window's content
 
     def batches() -> Iterator[list[Window]]:
         """`size` new windows at a time. A scene's videos go in step, so that shared pasts meet."""
@@ -101,9 +109,9 @@ def score(
             for moment in itertools.zip_longest(*(windows(video, protocol) for video in scene)):
                 for window in filter(None, moment):
                     span = [round(window.frames[i].time, 3) for i in (0, -1)]
-                    seen[window.video].append((window.start, span, window.content()))
-                    if window.content() not in known:
-                        known[window.content()] = []
+                    visited[window.video].append((window.start, span, window.content()))
+                    if window.content() not in errors_of:
+                        errors_of[window.content()] = []  # the loop below fills it in
                         batch.append(window)
                 if len(batch) >= size:
                     yield batch
@@ -114,12 +122,12 @@ def score(
     for batch in ahead(batches()):
         progress(f"window at frame {batch[0].start}")
         for window, errors in zip(batch, measure(batch, protocol.contexts).T.tolist()):
-            known[window.content()] = errors
+            errors_of[window.content()] = errors
 
     lines = []
     for video in videos:
-        starts, spans, contents = zip(*seen[video])
-        curves = list(zip(*(known[content] for content in contents)))  # [context][window]
+        starts, spans, contents = zip(*visited[video])
+        curves = list(zip(*(errors_of[content] for content in contents)))  # [context][window]
         lines.append(dict(contexts=list(protocol.contexts), starts=starts, spans=spans, surprise=curves))
     return lines
 

@@ -57,7 +57,7 @@ TOY = Recipe(
     final_momentum=0.99,
     muon=True,
 )
-MICRO_BATCH = {"B": 8, "L": 4, "H": 2}  # about 24 GB; a toy takes a whole group at once
+MICRO_BATCH = {"B": 8, "L": 4, "H": 2}  # clips on a device at once, for about 24 GB; a toy takes 24
 
 
 def schedule(recipe: Recipe, step: int) -> tuple[float, float, float]:
@@ -81,7 +81,7 @@ def schedule(recipe: Recipe, step: int) -> tuple[float, float, float]:
 
 def train(run: Run, recipe: Recipe, batches: clips.Loader, device: torch.device, dtype: torch.dtype) -> None:
     net = run.net
-    shared = DistributedDataParallel(net) if ranks.COUNT > 1 else None
+    ddp = DistributedDataParallel(net) if ranks.COUNT > 1 else None
     for step in range(run.step, recipe.steps):
         lr, decay, momentum = schedule(recipe, step)
 
@@ -91,14 +91,15 @@ def train(run: Run, recipe: Recipe, batches: clips.Loader, device: torch.device,
             batch = next(batches)
             run.stop_if_needed(batch, i, batches.per_step)
             videos, drawn = batch.to(device)
-            with shared.no_sync() if shared and i < batches.per_step else nullcontext():
+            with ddp.no_sync() if ddp and i < batches.per_step else nullcontext():
                 with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-                    errors, targets = (shared or net)(videos, drawn)
+                    errors, targets = (ddp or net)(videos, drawn)
                 part = errors.mean() / batches.per_step  # S1
                 part.backward()
             loss += part.detach()
             run.watch(targets)
 
+        # As in the official code: clip after the warm-up, and each network on its own.
         limit = 10.0 if step > recipe.warmup * recipe.steps else math.inf
         for module in (net.encoder, net.predictor):
             nn.utils.clip_grad_norm_(module.parameters(), limit)

@@ -29,7 +29,7 @@ def token_errors(net: model.VJEPA, bodies: np.ndarray) -> np.ndarray:
     patches, where = model.tokenise(toy.render(bodies, net.config.resolution), net.config)
     future = masks.future(grid, CONTEXT)
     targets = model.take(net.targets(patches, where), future.hidden)
-    errors = net.distance(net.predict(patches, where, future, token=0), targets)
+    errors = net.distance(net.predict(patches, where, future, mask_index=0), targets)
     return errors.unflatten(1, (-1, grid.rows, grid.columns)).numpy()
 
 

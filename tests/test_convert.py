@@ -60,7 +60,9 @@ def test_a_transformers_folder_gives_the_same_encoder_and_predictor(command):
     )
     tokens = torch.arange(18)[None]
     expected = theirs.predictor(latents, [tokens[:, :9]], [tokens[:, 9:]]).last_hidden_state
-    torch.testing.assert_close(ours.predictor(latents[:, :9], where, token=1), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        ours.predictor(latents[:, :9], where, mask_index=1), expected, atol=1e-4, rtol=0
+    )
     assert ours.config.resolution == 48
 
 
