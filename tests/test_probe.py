@@ -46,18 +46,21 @@ def test_planted_signals_are_found_by_the_probes_that_should(probed):
     assert all(result["r"] < 0.2 and result["mse"] > 0.75 for result in useless)
 
 
+def parts(rows):
+    return probe.Parts(rows[:-200], rows[-200:-100], rows[-100:])
+
+
 def test_the_linear_probe_is_least_squares_when_that_is_best():
     x = torch.randn(900, 5, generator=torch.manual_seed(0))
     y = x @ torch.randn(5, 2) + 0.01 * torch.randn(900, 2)
     expected = x[800:].numpy() @ np.linalg.lstsq(x[:700].numpy(), y[:700].numpy())[0]
-    parts = [700, 100, 100]
-    np.testing.assert_allclose(probe.fit(x.split(parts), y.split(parts))["linear"], expected, atol=0.01)
+    np.testing.assert_allclose(probe.fit(parts(x), parts(y))["linear"], expected, atol=0.01)
 
 
 def test_the_mlp_finds_what_a_line_finds_in_a_faint_direction():
     loud, faint = torch.randn(2, 1000, 1, generator=torch.Generator().manual_seed(0))
-    x, parts = torch.cat([loud, loud + 0.005 * faint], dim=1), [800, 100, 100]
-    assert probe.measure(probe.fit(x.split(parts), faint.split(parts))["mlp"], faint[900:])["r"] > 0.99
+    x = torch.cat([loud, loud + 0.005 * faint], dim=1)
+    assert probe.measure(probe.fit(parts(x), parts(faint))["mlp"], faint[900:])["r"] > 0.99
 
 
 def test_the_measures_are_scipys():
