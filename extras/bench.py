@@ -112,7 +112,7 @@ def training(who: str, args: argparse.Namespace, device: torch.device) -> Job:
 
 
 def loading(who: str, args: argparse.Namespace, device: torch.device) -> Job:
-    """On one core. The same seeds give both sides the same moments, crops and mirrors."""
+    """Timed in seconds of one core. The same seeds give both sides the same moments, crops and mirrors."""
     torch.set_num_threads(1)
     ours = clips.Videos(model.SIZES["L"], [args.video], 1, 1)
     clip = ours.clip if who == "peekaboo" else peers.decord_clip
@@ -144,9 +144,10 @@ def play(work: str, who: str, args: argparse.Namespace, turn: int) -> dict[str, 
     device = ranks.join()
     if "job" not in mine:
         mine["job"] = {"train": training, "load": loading}.get(work, scoring)(who, args, device)
-    mine["flop"], start = 0, time.perf_counter()
+    clock = time.process_time if work == "load" else time.perf_counter  # decord spreads over the cores
+    mine["flop"], start = 0, clock()
     result, units = mine["job"](turn)
-    result, seconds = result.detach().cpu().numpy(), time.perf_counter() - start  # the copy waits for a GPU
+    result, seconds = result.detach().cpu().numpy(), clock() - start  # the copy waits for a GPU
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     memory = torch.cuda.max_memory_allocated() if device.type == "cuda" and work != "load" else memory
     return {"result": result, "seconds": seconds / units, "rate": mine["flop"] / seconds, "memory": memory}
