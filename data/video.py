@@ -150,7 +150,9 @@ def rgb(frame: av.VideoFrame, scaler: VideoReformatter, size: tuple[int, int] | 
     """A frame as (H, W, 3) uint8, turned as its rotation tag asks. `size` is (H, W) once turned."""
     turns = round(frame.rotation / 90) % 4
     height, width = (size[::-1] if turns % 2 else size) if size else (None, None)
-    return np.rot90(scaler.reformat(frame, width, height, "rgb24", threads=1).to_ndarray(), turns)
+    method = "FAST_BILINEAR" if size else None  # no antialiasing, as in the paper's training
+    converted = scaler.reformat(frame, width, height, "rgb24", interpolation=method, threads=1)
+    return np.rot90(converted.to_ndarray(), turns)
 
 
 def upright_size(frame: av.VideoFrame) -> tuple[int, int]:
