@@ -246,8 +246,9 @@ class Linear(nn.Linear):
         nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        scoring = torch.is_inference_mode_enabled() and not torch.is_autocast_enabled("cpu")
-        if scoring and x.is_cpu and torch.backends.mkldnn.is_available():
+        scoring = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+        plain_cpu = x.is_cpu and not torch.is_autocast_enabled("cpu")
+        if scoring and plain_cpu and torch.backends.mkldnn.is_available():
             # The same float32 product, by oneDNN. On AMD processors torch's default can be half as fast.
             return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
         return super().forward(x)

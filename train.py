@@ -7,7 +7,6 @@ Stop it whenever you like. The same command goes on from where it was, on any nu
 """
 
 import argparse
-import logging
 import math
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
@@ -151,8 +150,10 @@ class Muon(Optimizer):
 
 def compile_blocks(net: model.VJEPA) -> None:
     """All blocks share their code, so this compiles a few small graphs, for masks of any length."""
-    torch._dynamo.config.suppress_errors = True  # with no compiler to be found, run them as they are
-    logging.getLogger("torch._dynamo").setLevel(logging.ERROR)
+    try:
+        torch.compile(torch.sin)(torch.zeros(2, device=net.device))
+    except RuntimeError:  # there is no compiler here, so the blocks run as they are
+        return
     for block in net.modules():
         if isinstance(block, model.Block):
             block.compile(dynamic=True)

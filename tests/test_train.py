@@ -3,6 +3,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import TINY, finish, launch, processes, read_lines
+from conftest import ROOT, TINY, finish, launch, processes, read_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from media import noise, write_video
 
+import masks
 import model
 import train
 from data import BadInput, clips, ranks, runs
@@ -271,3 +273,29 @@ def test_a_collapse_is_announced_once(small_b, attempt, monkeypatch):
     monkeypatch.setattr(model.VJEPA, "targets", lambda net, patches, where: where.repeat(len(patches), 1, 8))
     assert attempt(*small_b, "--steps", 3, "--batch", 2).err.count("have collapsed") == 1
     assert all(row["collapsed"] for row in read_lines("runs/B/log.jsonl"))
+
+
+def test_blocks_compile_whole_and_for_masks_of_any_length():
+    graphs, net = [], model.VJEPA(replace(TINY, depth=2, predictor_depth=2))
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    for block in net.modules():
+        if isinstance(block, model.Block):
+            block.compile(dynamic=True, fullgraph=True, backend=backend)
+    videos, counts = torch.zeros(2, 16, 16, 16, 3), []
+    for seen in (4, 6, 10, 14):
+        net(videos, [masks.future(net.config.grid(16, 16), seen, clips=2)])
+        counts.append(len(graphs))
+    assert 0 < counts[0] == counts[-1]
+
+
+def test_a_machine_with_no_compiler_still_trains(tmp_path):
+    script = "import conftest, model, train; model.SIZES['B'] = conftest.TINY; train.main()"
+    words = [sys.executable, "-c", script, "--size", "B", "--steps", "1", "--batch", "1008"]
+    bare = {"CXX": "absent", "PATH": "", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    environment = os.environ | bare | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
+    done = subprocess.run([*words, "--micro-batch", "24"], env=environment, capture_output=True, text=True)
+    assert "Trained" in done.stdout and "Traceback" not in done.stderr
