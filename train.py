@@ -154,6 +154,7 @@ def compile_blocks(net: model.VJEPA) -> None:
         torch.compile(torch.sin)(torch.zeros(2, device=net.device))
     except RuntimeError:  # there is no compiler here, so the blocks run as they are
         return
+    torch._dynamo.config.suppress_errors = True  # and so they do, should the compiler fail on them
     for block in net.modules():
         if isinstance(block, model.Block):
             block.compile(dynamic=True)
