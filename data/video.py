@@ -68,6 +68,8 @@ def opened(path: Path) -> Iterator[InputContainer]:
         with av.open(os.path.abspath(path), options=options, metadata_errors="ignore") as file:
             if not file.streams.video or file.format.name == "tty":  # FFmpeg can play plain text
                 raise ValueError("it holds no pictures")
+            if file.streams.video[0].codec_context is None:
+                raise ValueError("its codec is unknown")
             yield file
     except (av.FFmpegError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error

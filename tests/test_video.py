@@ -183,6 +183,13 @@ def test_a_broken_video_is_named(content, tiny, refusal):
         clips.Videos(CONFIG, [Path("bad.mp4")], 1, 1).clip(Path("bad.mp4"), np.random.default_rng(0))
 
 
+def test_an_unknown_codec_is_named(tiny, refusal):
+    path = write_clock("a.mp4")
+    path.write_bytes(path.read_bytes().replace(b"avc", b"zzz"))
+    assert "a.mp4: not a readable video (its codec is unknown)" in refusal("surprise.py", "--data", path)
+    assert "its codec is unknown" in refusal("train.py", "--data", path, "--workers", 0)
+
+
 def test_a_pipe_is_refused_and_not_waited_on():
     os.mkfifo("pipe.mp4")
     with pytest.raises(BadInput, match="pipe.mp4"), video.opened(Path("pipe.mp4")):
