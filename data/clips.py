@@ -120,8 +120,7 @@ class Videos:
                 raise BadInput(f"{path}: lasts {length:.2f} s, and a clip takes {needed:.2f} s")
             middle = max(self.frame_fraction * length, needed)
             start = (length - middle) / 2 + rng.uniform(0, middle - needed)
-            decoded = video.decode(file, [start + i / fps for i in range(count)])
-            timed = itertools.islice(video.at_rate(decoded, fps, start), count)
+            timed = video.sample(file, start, fps, count)
 
             first = next(timed, None)
             if first is None:

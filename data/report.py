@@ -1,6 +1,5 @@
 """What a scoring run ends with: a table, a curve for each own video, or the leaderboard's zip."""
 
-import itertools
 import zipfile
 from pathlib import Path
 
@@ -55,7 +54,7 @@ def stills(one: Video, times: np.ndarray) -> list[np.ndarray]:
 
 def still(path: Path, time: float) -> np.ndarray:
     with video.opened(path) as file:
-        [(_, frame)] = itertools.islice(video.at_rate(video.decode(file, [time]), 1, time), 1)
+        [(_, frame)] = video.sample(file, time)
         height, width = video.upright_size(frame)
         return video.rgb(frame, video.VideoReformatter(), (240, max(1, 240 * width // height)))
 

@@ -1,5 +1,6 @@
 """Decoding, with PyAV: video files and images to upright RGB frames, each with its time."""
 
+import itertools
 import math
 import os
 import re
@@ -91,6 +92,12 @@ def duration(file: InputContainer) -> float:
     if not ends:
         raise ValueError("it is cut short")
     return seconds(stream, max(ends))
+
+
+def sample(file: InputContainer, start: float, fps: float = 1, count: int = 1) -> Iterator[Timed]:
+    """The frame on show at `start`, and at every 1 / fps after it: `count` in all, if the video lasts."""
+    times = [start + i / fps for i in range(count)]
+    return itertools.islice(at_rate(decode(file, times), fps, start), count)
 
 
 def decode(file: InputContainer, times: Sequence[float] = ()) -> Iterator[Timed]:
