@@ -239,21 +239,6 @@ class Block(nn.Module):
         return self.down(F.gelu(self.up(x)))
 
 
-class Linear(nn.Linear):
-    def __init__(self, inputs: int, outputs: int, std: float) -> None:
-        super().__init__(inputs, outputs)
-        nn.init.trunc_normal_(self.weight, std=std)
-        nn.init.zeros_(self.bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        scoring = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
-        plain_cpu = x.is_cpu and not torch.is_autocast_enabled("cpu")
-        if scoring and plain_cpu and torch.backends.mkldnn.is_available():
-            # The same float32 product, by oneDNN. On AMD processors torch's default can be half as fast.
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
-        return super().forward(x)
-
-
 def rope_table(where: Tensor, channels: int, config: Config) -> Tensor:
     """3D RoPE: (B, N, 3) positions to the (2, B, N, 1, channels) cosines and sines of `rotate`.
 
@@ -286,6 +271,21 @@ def sincos(where: Tensor, width: int) -> Tensor:
     count = math.ceil(width / 6)
     angles = where[..., None] * 10_000 ** (-torch.arange(count, device=where.device) / count)
     return torch.cat([angles.sin(), angles.cos()], dim=-1).flatten(-2)[..., :width]
+
+
+class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, std: float) -> None:
+        super().__init__(inputs, outputs)
+        nn.init.trunc_normal_(self.weight, std=std)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scoring = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+        plain_cpu = x.is_cpu and not torch.is_autocast_enabled("cpu")
+        if scoring and plain_cpu and torch.backends.mkldnn.is_available():
+            # The same float32 product, by oneDNN. On AMD processors torch's default can be half as fast.
+            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        return super().forward(x)
 
 
 FORMAT = 1

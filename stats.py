@@ -12,6 +12,7 @@ import functools
 import json
 import math
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from data.scores import AVG, IMPOSSIBLE, LOWEST, MAX, POSSIBLE, Line, Pairs
 DRAWS = 2000
 Groups = list[np.ndarray]  # a row of a table: the indices of each group's pairs
 Result = dict[str, Any]
+Accuracy = Callable[[Pairs, Groups], float]
 
 
 def resample(pairs: Pairs) -> np.ndarray:
@@ -206,7 +208,7 @@ def compare(first: list[Pairs], second: list[Pairs]) -> Result:
     if len(first) == len(second) == 1:
         weights = resample(first[0])
         return result | {"paired": {n: paired(first[0], second[0], rows[n], weights) for n in rows}}
-    protocols: dict[str, Any] = {"headline": Pairs.accuracy, "paper": papers_accuracy}
+    protocols: dict[str, Accuracy] = {"headline": Pairs.accuracy, "paper": papers_accuracy}
     for protocol, measure in protocols.items():
         result[protocol] = {
             name: welch(*(np.array([measure(p, groups) for p in side]) for side in (first, second)))

@@ -65,7 +65,7 @@ class Recipe:
     directions: int = 1024
 
 
-# The whole frame is one patch: in so few steps, attention does not learn to tell where a patch lies.
+# The whole frame is one patch: in so few steps, models with more of them learned positions worse.
 SMALL = Config(resolution=32, patch=32, width=64, depth=1, heads=2, position_std=1.0, projector=256)
 SMALL = replace(SMALL, predictor_depth=2, predictor_heads=2, head_width=32, predictor_mlp=256)
 BRIEF = Recipe(steps=1500, lr=2e-3, sigreg=0.01, directions=128)

@@ -57,9 +57,9 @@ class Official(nn.Module):
     def targets(self, videos: Tensor) -> Tensor:
         return self.target_encoder(videos.movedim(-1, 1))
 
-    def predict(self, videos: Tensor, mask: masks.Mask, token: int) -> Tensor:
+    def predict(self, videos: Tensor, mask: masks.Mask, mask_index: int) -> Tensor:
         context = self.encoder(videos.movedim(-1, 1), mask.seen)
-        return self.predictor(context, mask.seen, mask.hidden, mask_index=token)
+        return self.predictor(context, mask.seen, mask.hidden, mask_index=mask_index)
 
 
 class Transformers(nn.Module):
@@ -72,7 +72,7 @@ class Transformers(nn.Module):
     def targets(self, videos: Tensor) -> Tensor:
         return self.net.encoder(videos.movedim(-1, 2)).last_hidden_state
 
-    def predict(self, videos: Tensor, mask: masks.Mask, token: int) -> Tensor:
+    def predict(self, videos: Tensor, mask: masks.Mask, mask_index: int) -> Tensor:
         frames = masks.TUBELET * mask.seen.shape[1] // (videos.shape[2] // 16) ** 2
         context = self.targets(videos[:, :frames])
         return self.net.predictor(context, [mask.seen], [mask.hidden]).last_hidden_state
