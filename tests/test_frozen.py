@@ -1,0 +1,106 @@
+"""Files that a released version wrote must open in every later one, and give the same values."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import ROOT, read_lines
+
+import model
+import train
+from extras import training_figures
+
+FROZEN = ROOT / "tests/frozen"
+VALUES = json.loads((FROZEN / "values.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def copies(in_scratch_folder):
+    shutil.copytree(FROZEN, ".", dirs_exist_ok=True)
+
+
+@pytest.fixture
+def scored(command):
+    def run(checkpoint):
+        flags = ["--data", "videos/0.mkv", "--skip", 1, "--out", "s.jsonl"]
+        command("surprise.py", "--checkpoint", checkpoint, *flags)
+        [line] = read_lines("s.jsonl")
+        return line
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["finished", "unfinished", "muon", "pixels", "converted"])
+def test_checkpoints_give_their_surprise_under_their_fingerprint(scored, name):
+    line, then = scored(name), VALUES["surprise"][name]
+    np.testing.assert_allclose(line["surprise"], then["curves"], atol=1e-5)
+    assert line["settings"]["weights"] == then["weights"]
+
+
+@pytest.mark.parametrize("name, whole", [("unfinished", "finished"), ("muon", "muon-whole")])
+def test_a_stopped_run_ends_as_it_would_have(command, scored, monkeypatch, name, whole):
+    saved = torch.load(f"{name}/checkpoint.pt")
+    size = saved["config"]["name"]
+    monkeypatch.setitem(model.SIZES, size, model.Config(**saved["config"]))
+    if size == "toy":  # a run resumes only under the recipe that it began with
+        recipe = {k: v for k, v in saved["settings"].items() if hasattr(train.TOY, k)}
+        monkeypatch.setattr(train, "TOY", train.Recipe(**recipe))
+    flags = ["--data", "videos", "--batch", "2", "--steps", "4", "--workers", "0"]
+    monkeypatch.setattr("sys.argv", ["", "--size", size, *flags, "--dtype", "float32", "--out", name])
+    train.main()
+    assert [row["step"] for row in read_lines(f"{name}/log.jsonl")] == [1, 2, 3, 4]
+    assert read_lines(f"{name}/log.jsonl")[:2] == read_lines(FROZEN / name / "log.jsonl")
+    # Muon magnifies rounding, and releases of FFmpeg scale a frame a little differently.
+    tolerance = 2e-3 if size == "toy" else 1e-4
+    expected = VALUES["surprise"][whole]["curves"]
+    np.testing.assert_allclose(scored(name)["surprise"], expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", ["pairs", "grasp", "toy"])
+def test_scores_give_their_statistics(command, name):
+    command("stats.py", f"{name}.jsonl", "--out", "out")
+    rows = json.loads(Path("out/stats.json").read_text())["files"][f"{name}.jsonl"]["rows"]
+    for title, expected in VALUES["stats"][name].items():
+        row = rows[title]
+        estimates = [row["avg"]["accuracy"], row["max"]["accuracy"], row["avg"]["auroc"]]
+        found = [row["pairs"], *(estimate["value"] for estimate in estimates), row["paper"]]
+        assert found == pytest.approx(expected)
+
+
+def test_a_benchmarks_unfinished_scores_are_completed(command):
+    rows = Path("grasp.jsonl").read_text().splitlines(keepends=True)
+    Path("cut.jsonl").write_text("".join(rows[:2]))
+    flags = ["--data", "grasp", "--root", "level2", "--skip", 1, "--out", "cut.jsonl"]
+    command("surprise.py", "--checkpoint", "finished", *flags)
+    assert Path("cut.jsonl").read_text().startswith("".join(rows[:2]))
+    for now, then in zip(read_lines("cut.jsonl"), read_lines("grasp.jsonl"), strict=True):
+        np.testing.assert_allclose(now.pop("surprise"), then.pop("surprise"), atol=1e-5)
+        assert then.items() <= now.items()
+
+
+def test_a_leworldmodel_gives_its_surprise_and_its_latents(command):
+    flags = ["--data", ROOT / "tests/episodes/tworoom_swm011.h5", "--checkpoint", "lewm"]
+    command("extras/lewm.py", "surprise", *flags, "--out", "s.jsonl")
+    for line, expected in zip(read_lines("s.jsonl"), VALUES["lewm"], strict=True):
+        np.testing.assert_allclose(line["surprise"], expected, atol=1e-5)
+    command("extras/lewm.py", "latents", *flags, "--out", "again.npz")
+    with np.load("again.npz") as now, np.load("latents.npz") as then:
+        for name in ("z", "episode", "agent position"):
+            np.testing.assert_allclose(now[name], then[name], atol=1e-5)
+
+
+def test_latents_give_their_linear_probe(command):
+    command("probe.py", "--latents", "latents.npz", "--out", "out")
+    now = json.loads(Path("out/probe.json").read_text())["agent position"]
+    then = VALUES["probe"]["agent position"]
+    assert (now["episodes"], now["rows"]) == (then["episodes"], then["rows"])
+    assert now["linear"] == pytest.approx(then["linear"], rel=1e-3)
+    assert now["untrained"]["linear"] == pytest.approx(then["untrained"]["linear"], rel=1e-3)
+
+
+def test_a_log_is_drawn_with_its_losses():
+    figure = training_figures.training_curves(Path("finished/log.jsonl"))
+    assert figure.axes[0].lines[0].get_ydata()[:2] == pytest.approx([1.1430547, 0.9553962])
