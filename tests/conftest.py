@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import hypothesis
+import numpy as np
 import pytest
 import torch
 
@@ -19,7 +20,8 @@ TINY = model.Config(
     "tiny", 24, 1, 2, predictor_heads=2, predictor_width=24, predictor_depth=1, patch=8, resolution=16
 )
 
-os.environ["PYTHONPATH"] = str(ROOT)  # the extras are run by their paths
+os.environ["PYTHONPATH"] = f"{ROOT}:{ROOT / 'tests'}"  # the extras are run by their paths
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # tolerances and process counts here are a CPU's
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more, and subprocesses share the cores
 torch.set_num_threads(1)
 hypothesis.settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
@@ -35,6 +37,10 @@ class Outcome(NamedTuple):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture
@@ -43,15 +49,11 @@ def attempt(monkeypatch, capsys):
 
     def run(script, *args):
         monkeypatch.setattr(sys, "argv", [script, *map(str, args)])
-        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
         failure = None
         try:
             runpy.run_path(str(ROOT / script), run_name="__main__")
         except SystemExit as stop:
             failure = stop.code
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
         return Outcome(failure, *capsys.readouterr())
 
     return run
@@ -91,6 +93,25 @@ def save_tiny(path, seed=0, **changes):
     torch.manual_seed(seed)
     model.save(model.VJEPA(replace(TINY, **{"init_std": 0.2} | changes)), Path(path))
     return Path(path)
+
+
+def reference(version):
+    """The recipe for weights and frames that the reference values were computed from."""
+    values = json.loads((ROOT / f"tests/reference/vjepa{version}_small.json").read_text())
+    rng, official = np.random.RandomState(values["seed"]), {}
+    for part, shapes in values["shapes"].items():
+        official[part] = {}
+        for name, shape in shapes.items():
+            drawn = np.zeros(shape) if "pos_embed" in name else rng.standard_normal(shape) * 0.1
+            official[part][name] = torch.tensor(drawn + ("norm" in name and name.endswith("weight"))).float()
+    side = values["resolution"]
+    return values, official, rng.randint(0, 256, (values["frames"], side, side, 3)).astype(np.uint8)
+
+
+def write_official(version, path):
+    values, official, frames = reference(version)
+    torch.save(official, path)
+    return values, frames
 
 
 def launch(script, *args, torchrun=()):

@@ -1,29 +1,15 @@
 """The released architectures, against the official code's outputs and against transformers."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, read_lines
+from conftest import read_lines, reference
 from media import write_images
 
 import model
 from extras import convert
-
-
-def reference(version):
-    """The recipe for weights and frames that the reference values were computed from."""
-    values = json.loads((ROOT / f"tests/reference/vjepa{version}_small.json").read_text())
-    rng, official = np.random.RandomState(values["seed"]), {}
-    for part, shapes in values["shapes"].items():
-        official[part] = {}
-        for name, shape in shapes.items():
-            drawn = np.zeros(shape) if "pos_embed" in name else rng.standard_normal(shape) * 0.1
-            official[part][name] = torch.tensor(drawn + ("norm" in name and name.endswith("weight"))).float()
-    side = values["resolution"]
-    return values, official, rng.randint(0, 256, (values["frames"], side, side, 3)).astype(np.uint8)
 
 
 @pytest.mark.parametrize("version", [1, 2])
