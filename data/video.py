@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -21,6 +22,8 @@ IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
 LONGEST_FRAME = 600  # seconds; beyond this, timestamps are taken to be damaged
 # Seconds. MPEG streams have no index of key frames, and MP4's has when they are decoded, not shown.
 SEEK_EARLY = {"mpeg": 15, "mpegts": 15, "mov": 0.25}
+# PyAV 18, the last for Python 3.11, must be told to accept tags that are not UTF-8.
+ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 
 Timed = tuple[float, av.VideoFrame]  # seconds since the first frame, and the frame
 Packets = Iterator[av.Packet]
@@ -66,7 +69,7 @@ def opened(path: Path) -> Iterator[InputContainer]:
         raise BadInput(f"{path}: no such file; check the path")
     try:
         options = {"pattern_type": "none"}  # a % in an image's name is just a %
-        with av.open(os.path.abspath(path), options=options, metadata_errors="ignore") as file:
+        with av.open(os.path.abspath(path), "r", options=options, **ANY_TAGS) as file:
             if not file.streams.video or file.format.name == "tty":  # FFmpeg can play plain text
                 raise ValueError("it holds no pictures")
             if file.streams.video[0].codec_context is None:

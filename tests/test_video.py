@@ -80,7 +80,15 @@ def with_longer_sound():
     return Path("sound.mkv")
 
 
+def latin_tags():
+    path = write_clock("tags.mkv")
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"\xe9t\xe9 "))
+    return path
+
+
 KINDS = {
+    "tags that are not UTF-8": latin_tags,
     "mp4": lambda: write_clock("a.mp4"),
     "mkv": lambda: write_clock("a.mkv"),
     "webm": lambda: write_clock("a.webm", codec="libvpx-vp9"),
