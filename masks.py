@@ -34,7 +34,9 @@ class Grid(NamedTuple):
 
     def positions(self, device: torch.device | None = None) -> Tensor:
         """Every token's (time, row, column), as (1, N, 3)."""
-        return torch.cartesian_prod(*(torch.arange(size, device=device) for size in self))[None].float()
+        return torch.cartesian_prod(*(torch.arange(size, device=device) for size in self))[
+            None
+        ].float()
 
 
 class Mask(NamedTuple):
@@ -53,7 +55,10 @@ def draw(kind: str, grid: Grid, rng: Generator) -> list[Mask]:
     if kind == "random":
         return [stack([scattered(grid, rng) for _ in range(GROUP)])]
     causal = kind == "causal"
-    return [blocks(grid, 8, 0.15, causal, rng), blocks(grid, 2, 0.7, causal, rng)]  # short and long range
+    return [
+        blocks(grid, 8, 0.15, causal, rng),
+        blocks(grid, 2, 0.7, causal, rng),
+    ]  # short and long range
 
 
 def future(grid: Grid, seen_frames: int, clips: int = 1) -> Mask:

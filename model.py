@@ -24,7 +24,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from data import BadInput
+from common.cli import BadInput
 from masks import TUBELET, Grid, Mask
 
 
@@ -61,7 +61,9 @@ class Config:
 
 def toy(name: str, width: int, depth: int, heads: int) -> Config:
     """A model for a laptop: 3 x 3 patches a frame. docs/toy.md gives the reason for each value."""
-    small = Config(name, width, depth, heads, heads, predictor_width=width, predictor_depth=depth + 1)
+    small = Config(
+        name, width, depth, heads, heads, predictor_width=width, predictor_depth=depth + 1
+    )
     return replace(small, mlp="gelu", theta=10.0, init_std=0.08, patch=10, resolution=30)
 
 
@@ -325,7 +327,9 @@ def load(path: Path) -> tuple[VJEPA, dict[str, Any]]:
     if not isinstance(checkpoint, dict) or "format" not in checkpoint:
         raise BadInput(f"{path}: not a peekaboo checkpoint; {way_out}")
     if checkpoint["format"] != FORMAT:
-        raise BadInput(f"{path}: format {checkpoint['format']} is not a V-JEPA's that this peekaboo knows")
+        raise BadInput(
+            f"{path}: format {checkpoint['format']} is not a V-JEPA's that this peekaboo knows"
+        )
     return assemble(checkpoint, path), checkpoint
 
 

@@ -21,10 +21,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
 
-import data
 import model
-from data import BadInput, episodes, latents, naming, plots, printout, ranks, toy
-from data.latents import Latents
+from common import cli, distributed, latents, plots, tables
+from common.cli import BadInput
+from common.latents import Latents
+from data import episodes, naming, toy
 from masks import TUBELET
 
 Result = dict[str, Any]
@@ -54,7 +55,9 @@ def ridge(x: Parts, y: Parts) -> Tensor:
 def mlp(x: Parts, y: Parts) -> Tensor:
     """The test rows' guesses by one hidden layer, as it was when it did best on the validation rows."""
     torch.manual_seed(0)
-    net = nn.Sequential(nn.Linear(x.train.shape[1], 256), nn.ReLU(), nn.Linear(256, y.train.shape[1]))
+    net = nn.Sequential(
+        nn.Linear(x.train.shape[1], 256), nn.ReLU(), nn.Linear(256, y.train.shape[1])
+    )
     steps = min(max(20 * len(x.train) // 256, 1000), 10_000)  # twenty epochs, within reason
     optimizer = torch.optim.AdamW(net.parameters(), 3e-3, weight_decay=0.1, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, steps, pct_start=0.1)
@@ -114,16 +117,22 @@ def measure(guess: Tensor, truth: Tensor) -> Result:
 def probe(found: Latents, values: np.ndarray) -> tuple[Result, dict[str, Tensor]]:
     """One quantity's results, and the test part's true and guessed values, to draw."""
     encoders = {name: found[name] for name in ("z", "untrained") if name in found}
-    known = np.all([np.isfinite(array).all(axis=1) for array in (values, *encoders.values())], axis=0)
+    known = np.all(
+        [np.isfinite(array).all(axis=1) for array in (values, *encoders.values())], axis=0
+    )
     result: Result = {"episodes": len(np.unique(found["episode"][known])), "rows": int(known.sum())}
     if result["episodes"] < 3:
-        return result | {"note": "too few episodes: training, validation and the test need one each"}, {}
+        return result | {
+            "note": "too few episodes: training, validation and the test need one each"
+        }, {}
     parts = [np.flatnonzero(known)[rows] for rows in split(found["episode"][known])]
     y = standardise(values, parts)
     if not y.train.shape[1]:
         return result | {"note": "constant, so there is nothing to predict"}, {}
     if result["episodes"] < 30:
-        result["note"] = f"too few episodes to trust: {result['episodes']}, and a tenth are the test"
+        result["note"] = (
+            f"too few episodes to trust: {result['episodes']}, and a tenth are the test"
+        )
 
     shown = {"true": y.test}
     for name, z in encoders.items():
@@ -153,28 +162,38 @@ def encode(net: model.VJEPA, clips: Tensor) -> np.ndarray:
 def rows_of(nets: dict[str, model.VJEPA], load: Callable[[], tuple[Tensor, Latents]]) -> Latents:
     """`load` gives whole clips, and the truth for each frame. A time step gets its later frame's."""
     clips, truth = load()
-    z = {name: np.concatenate([encode(net, some) for some in clips.split(50)]) for name, net in nets.items()}
+    z = {
+        name: np.concatenate([encode(net, some) for some in clips.split(50)])
+        for name, net in nets.items()
+    }
     return z | {name: values[TUBELET - 1 :: TUBELET] for name, values in truth.items()}
 
 
 def from_checkpoint(args: argparse.Namespace) -> tuple[Latents, Path]:
     path = naming.checkpoint(args.checkpoint, toy=args.data == "toy")
     net, saved = model.load(path)
-    config, device = net.config, ranks.join()
+    config, device = net.config, distributed.join()
     torch.manual_seed(0)
     nets = {"z": net.to(device), "untrained": model.VJEPA(config).to(device)}
     if args.data == "toy":
         count, name, content = args.episodes or 2000, "toy", ""
         groups = [range(count)[first : first + 100] for first in range(0, count, 100)]
-        loads = [partial(toy.lone_objects, group, config.frames, config.resolution) for group in groups]
+        loads = [
+            partial(toy.lone_objects, group, config.frames, config.resolution) for group in groups
+        ]
     else:
         found = episodes.listed(Path(args.data), shortest=config.frames)[: args.episodes or 500]
         count, name, content = len(found), naming.stem(Path(args.data)), episodes.name(found)
         loads = [partial(one.clips, config.frames, config.resolution) for one in found]
 
-    words = ["probe", name, *naming.weights(path, saved), *([str(args.episodes)] if args.episodes else [])]
+    words = [
+        "probe",
+        name,
+        *naming.weights(path, saved),
+        *([str(args.episodes)] if args.episodes else []),
+    ]
     out = args.out or path.with_name("-".join(words))
-    print(f"Probing {path} on {data.counted(count, 'episode')} of {args.data}", flush=True)
+    print(f"Probing {path} on {cli.counted(count, 'episode')} of {args.data}", flush=True)
     jobs = [partial(rows_of, nets, load) for load in loads]
     return latents.collect(jobs, out, identity=(model.fingerprint(net), count, content)), out
 
@@ -191,9 +210,11 @@ def main() -> None:
         results[name], shown[name] = probe(found, values)
     if not any(shown.values()):
         name, result = next(iter(results.items()))
-        raise BadInput(f"{args.latents or args.data}: nothing can be probed ({name}: {result['note']})")
+        raise BadInput(
+            f"{args.latents or args.data}: nothing can be probed ({name}: {result['note']})"
+        )
 
-    printout.probes(results)
+    tables.probes(results)
     out.mkdir(parents=True, exist_ok=True)
     (out / "probe.json").write_text(json.dumps(results, indent=1, allow_nan=False))
     plots.probes(results, shown, out / "probe.png")
@@ -201,16 +222,26 @@ def main() -> None:
 
 
 def parse() -> argparse.Namespace:
-    parser = data.Parser(__doc__)
+    parser = cli.Parser(__doc__)
     add = parser.add_mutually_exclusive_group().add_argument
     add("--data", default="toy", help="toy, or an HDF5 file of episodes")
-    add("--latents", type=Path, help="an .npz with z, episode and quantities, in place of a checkpoint")
+    add(
+        "--latents",
+        type=Path,
+        help="an .npz with z, episode and quantities, in place of a checkpoint",
+    )
     add = parser.add_argument
     add("--checkpoint", type=Path, help="default: runs/toy for toy data, else the newest in runs/")
-    add("--episodes", type=data.whole(1, 10**6), help="how many to use (default: 500, or 2000 toy clips)")
-    add("--out", type=Path, help="a folder for probe.json and probe.png (default: beside the input)")
+    add(
+        "--episodes",
+        type=cli.whole(1, 10**6),
+        help="how many to use (default: 500, or 2000 toy clips)",
+    )
+    add(
+        "--out", type=Path, help="a folder for probe.json and probe.png (default: beside the input)"
+    )
     return parser.parse_args()
 
 
 if __name__ == "__main__":
-    data.run(main)
+    cli.run(main)

@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 import scipy.special
 
-import data
-from data import BadInput, plots, printout, scores
-from data.scores import AVG, IMPOSSIBLE, LOWEST, MAX, POSSIBLE, Line, Pairs
+from common import cli, plots, scores, tables
+from common.cli import BadInput
+from common.scores import AVG, IMPOSSIBLE, LOWEST, MAX, POSSIBLE, Line, Pairs
 
 DRAWS = 2000
 Groups = list[np.ndarray]  # a row of a table: the indices of each group's pairs
@@ -41,7 +41,9 @@ def resample(pairs: Pairs) -> np.ndarray:
 
 @functools.lru_cache(maxsize=1)  # files of one set all get the same
 def scene_weights(count: int) -> np.ndarray:
-    return np.column_stack([np.ones(count), np.random.default_rng(0).standard_exponential((count, DRAWS))])
+    return np.column_stack(
+        [np.ones(count), np.random.default_rng(0).standard_exponential((count, DRAWS))]
+    )
 
 
 def accuracy(wins: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -161,9 +163,15 @@ def paired(a: Pairs, b: Pairs, groups: Groups, weights: np.ndarray) -> Result:
     """
     gains, scenes = a.wins() - b.wins(), a.column("scene")
     sizes = [len(set(scenes[group])) for group in groups]
-    difference = estimate([accuracy(gains[group], weights[group]) for group in groups], sizes, worst=-100)
-    coins = (np.where(weights[group] > math.log(2), 1, -1) for group in groups)  # ln 2 is their median
-    swapped = np.mean([gains[group] @ signs / len(group) for group, signs in zip(groups, coins)], axis=0)
+    difference = estimate(
+        [accuracy(gains[group], weights[group]) for group in groups], sizes, worst=-100
+    )
+    coins = (
+        np.where(weights[group] > math.log(2), 1, -1) for group in groups
+    )  # ln 2 is their median
+    swapped = np.mean(
+        [gains[group] @ signs / len(group) for group, signs in zip(groups, coins)], axis=0
+    )
     p = np.mean(swapped >= swapped[0] - 1e-12)
     return {"means": [a.accuracy(groups), b.accuracy(groups)], "difference": difference, "p": p}
 
@@ -174,13 +182,19 @@ def perturbations(lines: list[Line]) -> Result | None:
     if curves is None:
         return None
     steps = [span[1] for span in lines[0].get("spans", [])] or lines[0].get("starts")
-    result: Result = {"steps": steps or list(range(curves["untouched"].shape[1])), "curves": {}, "tests": {}}
+    result: Result = {
+        "steps": steps or list(range(curves["untouched"].shape[1])),
+        "curves": {},
+        "tests": {},
+    }
     for name, values in curves.items():
         error = values.std(axis=0, ddof=len(values) > 1) / math.sqrt(len(values))
         result["curves"][name] = {"mean": values.mean(axis=0).tolist(), "se": error.tolist()}
     for high, low in [("visual", "untouched"), ("physical", "untouched"), ("physical", "visual")]:
         if high in curves and low in curves:
-            gaps = np.where(np.isclose(curves[high], curves[low], atol=0), 0, curves[high] - curves[low])
+            gaps = np.where(
+                np.isclose(curves[high], curves[low], atol=0), 0, curves[high] - curves[low]
+            )
             by_step = [above_zero(gap) for gap in gaps.T]
             change = gaps.any(axis=0).argmax()  # the first step at which they differ
             result["tests"][f"{high} - {low}"] = {
@@ -196,9 +210,15 @@ def compare(first: list[Pairs], second: list[Pairs]) -> Result:
     covered = [pairs.videos for pairs in first + second]
     common, every = set.intersection(*covered), set.union(*covered)
     if not common:
-        raise BadInput("the files cover different videos, with no pair in common; --vs needs one set")
+        raise BadInput(
+            "the files cover different videos, with no pair in common; --vs needs one set"
+        )
     first, second = ([pairs.only(common) for pairs in side] for side in (first, second))
-    result: Result = {"files": [len(first), len(second)], "pairs": len(common), "extent": first[0].extent()}
+    result: Result = {
+        "files": [len(first), len(second)],
+        "pairs": len(common),
+        "extent": first[0].extent(),
+    }
     if common != every:
         result["note"] = (
             f"The files cover different videos: only {len(common):,} of their {len(every):,} pairs "
@@ -227,12 +247,14 @@ def main() -> None:
             files[path]["perturbations"] = test
     results: Result = {"files": files}
     if args.vs:
-        results["comparison"] = compare(*([pairs[p] for p in side] for side in (args.scores, args.vs)))
-        sides = {printout.side_name(side): side for side in (args.scores, args.vs)}
-        printout.comparison(results["comparison"], *sides)
+        results["comparison"] = compare(
+            *([pairs[p] for p in side] for side in (args.scores, args.vs))
+        )
+        sides = {tables.side_name(side): side for side in (args.scores, args.vs)}
+        tables.comparison(results["comparison"], *sides)
     else:
-        sides = {name: [path] for path, name in printout.short_names(list(files)).items()}
-        printout.files(files, {path: one.videos for path, one in pairs.items()})
+        sides = {name: [path] for path, name in tables.short_names(list(files)).items()}
+        tables.files(files, {path: one.videos for path, one in pairs.items()})
 
     first, command = Path(args.scores[0]), repr([args.scores, args.vs]).encode()
     suffix = f"-{zlib.crc32(command):08x}" if len(files) > 1 else ""
@@ -247,11 +269,15 @@ def main() -> None:
 
 
 def parse() -> argparse.Namespace:
-    parser = data.Parser(__doc__)
+    parser = cli.Parser(__doc__)
     add = parser.add_argument
     add("scores", nargs="+", help="scores files, from surprise.py or from any other model")
     add("--vs", nargs="+", default=[], help="scores files to test the first ones against")
-    add("--out", type=Path, help="a folder for stats.json and stats.png (default: beside the scores)")
+    add(
+        "--out",
+        type=Path,
+        help="a folder for stats.json and stats.png (default: beside the scores)",
+    )
     args = parser.parse_args()
     real = [Path(path).resolve() for path in args.scores + args.vs]
     if twice := [path for path in real if real.count(path) > 1]:
@@ -260,4 +286,4 @@ def parse() -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    data.run(main)
+    cli.run(main)

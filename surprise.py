@@ -21,13 +21,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-import data
 import masks
 import model
-from data import BadInput, datasets, naming, ranks, scoring
+from common import cli, distributed
+from common.cli import BadInput
+from common.scores import Line
+from data import datasets, naming, scoring
 from data.footage import Frame, Protocol, Video, ahead
 from data.report import report
-from data.scores import Line
 
 
 class Window(NamedTuple):
@@ -44,7 +45,9 @@ Measure = Callable[[list[Window], tuple[int, ...]], Tensor]  # windows and conte
 
 
 @torch.inference_mode()
-def surprise(net: model.VJEPA, dtype: torch.dtype, batch: list[Window], contexts: tuple[int, ...]) -> Tensor:
+def surprise(
+    net: model.VJEPA, dtype: torch.dtype, batch: list[Window], contexts: tuple[int, ...]
+) -> Tensor:
     """S2: the training loss, with a mask that shows a window's first frames and hides the rest."""
     clips = pixels(batch).to(net.device)
     grid = net.config.grid(frames=clips.shape[1], resolution=clips.shape[2])
@@ -96,7 +99,11 @@ def windows(video: Video, protocol: Protocol) -> Iterator[Window]:
 
 
 def score(
-    measure: Measure, protocol: Protocol, size: int, videos: list[Video], progress: Callable[[str], None]
+    measure: Measure,
+    protocol: Protocol,
+    size: int,
+    videos: list[Video],
+    progress: Callable[[str], None],
 ) -> list[Line]:
     """Each video's surprise curves. A window that occurs twice, anywhere in them, is measured once."""
     visited: dict[Video, list[tuple[int, list[float], bytes]]] = {video: [] for video in videos}
@@ -128,7 +135,9 @@ def score(
     for video in videos:
         starts, spans, contents = zip(*visited[video])
         curves = list(zip(*(errors_of[content] for content in contents)))  # [context][window]
-        lines.append(dict(contexts=list(protocol.contexts), starts=starts, spans=spans, surprise=curves))
+        lines.append(
+            dict(contexts=list(protocol.contexts), starts=starts, spans=spans, surprise=curves)
+        )
     return lines
 
 
@@ -146,39 +155,55 @@ def main() -> None:
     args = parse()
     path = naming.checkpoint(args.checkpoint, toy=datasets.named(args) in datasets.TOYS)
     net, saved = model.load(path)
-    name, words = str(path.parent if path.name == "checkpoint.pt" else path), naming.weights(path, saved)
+    name, words = (
+        str(path.parent if path.name == "checkpoint.pt" else path),
+        naming.weights(path, saved),
+    )
     if args.untrained is not None:
         torch.manual_seed(args.untrained)
-        net, name, words = model.VJEPA(net.config), "untrained", [*words, f"untrained{args.untrained}"]
+        net, name, words = (
+            model.VJEPA(net.config),
+            "untrained",
+            [*words, f"untrained{args.untrained}"],
+        )
     elif args.copy:
         name, words = "copy", [*words, "copy"]
     weights = "copy" if args.copy else model.fingerprint(net)
 
     protocol = datasets.protocol(args, net.config.resolution, net.config.fps, net.config.patch)
-    device, videos = ranks.join(), datasets.videos(args)
+    device, videos = distributed.join(), datasets.videos(args)
     out = args.out or path.parent / naming.scores(args, videos, *words, args.dtype)
-    ranks.say(f"Scoring {data.counted(len(videos), 'video')} with {name} ({path}), into {out}")
+    distributed.say(f"Scoring {cli.counted(len(videos), 'video')} with {name} ({path}), into {out}")
 
     dtype = getattr(torch, args.dtype) if args.dtype else safe_dtype(device)
     measure = copy_surprise if args.copy else partial(surprise, net.to(device), dtype)
     size = batch_size(net.config.grid(protocol.window, protocol.resolution), device)
-    settings = {"weights": weights, "dtype": str(dtype), "data": datasets.named(args), **asdict(protocol)}
+    settings = {
+        "weights": weights,
+        "dtype": str(dtype),
+        "data": datasets.named(args),
+        **asdict(protocol),
+    }
     scorer = partial(score, measure, protocol, size)
-    report(out, videos, scoring.fill(out, videos, name, settings, scorer, together=max(1, size // 2)))
+    report(
+        out, videos, scoring.fill(out, videos, name, settings, scorer, together=max(1, size // 2))
+    )
 
 
 def parse() -> argparse.Namespace:
-    parser = data.Parser(__doc__)
+    parser = cli.Parser(__doc__)
     datasets.add_flags(parser)
     add = parser.add_argument
     add("--checkpoint", type=Path, help="default: runs/toy for toy data, else the newest in runs/")
     add("--out", type=Path, help="the scores file (default: beside the checkpoint)")
-    add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: float32; CUDA float16")
+    add(
+        "--dtype", choices=["float32", "float16", "bfloat16"], help="default: float32; CUDA float16"
+    )
     add = parser.add_argument_group("the controls").add_mutually_exclusive_group().add_argument
-    add("--untrained", type=data.whole(0), metavar="SEED", help="same architecture, fresh weights")
+    add("--untrained", type=cli.whole(0), metavar="SEED", help="same architecture, fresh weights")
     add("--copy", action="store_true", help="no model: repeat the last frame seen")
     return parser.parse_args()
 
 
 if __name__ == "__main__":
-    data.run(main)
+    cli.run(main)

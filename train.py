@@ -18,10 +18,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-import data
 import masks
 import model
-from data import BadInput, clips, ranks
+from common import cli, distributed
+from common.cli import BadInput
+from data import clips
 from data.runs import Run
 
 
@@ -78,9 +79,11 @@ def schedule(recipe: Recipe, step: int) -> tuple[float, float, float]:
     return lr, decay, momentum
 
 
-def train(run: Run, recipe: Recipe, batches: clips.Loader, device: torch.device, dtype: torch.dtype) -> None:
+def train(
+    run: Run, recipe: Recipe, batches: clips.Loader, device: torch.device, dtype: torch.dtype
+) -> None:
     net = run.net
-    ddp = DistributedDataParallel(net) if ranks.COUNT > 1 else None
+    ddp = DistributedDataParallel(net) if distributed.COUNT > 1 else None
     for step in range(run.step, recipe.steps):
         lr, decay, momentum = schedule(recipe, step)
 
@@ -141,11 +144,17 @@ class Muon(Optimizer):
             update = p.grad.lerp(average, 0.95)  # Nesterov's look ahead
             tall = p.shape[0] > p.shape[1]
             x = (update.T if tall else update) / update.norm().clamp(min=1e-7)
-            for _ in range(5):  # Newton-Schulz: each singular value s becomes 3.4 s - 4.8 s^3 + 2 s^5
+            for _ in range(
+                5
+            ):  # Newton-Schulz: each singular value s becomes 3.4 s - 4.8 s^3 + 2 s^5
                 gram = x @ x.T
                 x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-            size = 0.2 * math.sqrt(max(p.shape))  # as large as a step of AdamW, so they share a rate
-            p.mul_(1 - group["lr"] * group["weight_decay"]).sub_(x.T if tall else x, alpha=group["lr"] * size)
+            size = 0.2 * math.sqrt(
+                max(p.shape)
+            )  # as large as a step of AdamW, so they share a rate
+            p.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
+                x.T if tall else x, alpha=group["lr"] * size
+            )
 
 
 def compile_blocks(net: model.VJEPA) -> None:
@@ -173,11 +182,13 @@ def best_dtype(device: torch.device) -> torch.dtype:
 
 def share_of(batch: int) -> range:
     """Which clips of every batch fall to this process."""
-    each, left = divmod(batch, ranks.COUNT)
+    each, left = divmod(batch, distributed.COUNT)
     if left:
-        nearest = " or ".join(str(n * ranks.COUNT) for n in (each, each + 1) if n)
-        raise BadInput(f"{ranks.COUNT} processes cannot share a batch of {batch}; use --batch {nearest}")
-    return range(ranks.RANK * each, (ranks.RANK + 1) * each)
+        nearest = " or ".join(str(n * distributed.COUNT) for n in (each, each + 1) if n)
+        raise BadInput(
+            f"{distributed.COUNT} processes cannot share a batch of {batch}; use --batch {nearest}"
+        )
+    return range(distributed.RANK * each, (distributed.RANK + 1) * each)
 
 
 def main() -> None:
@@ -188,44 +199,53 @@ def main() -> None:
     parts = clips.split(share_of(recipe.batch), args.micro_batch or MICRO_BATCH.get(args.size, 24))
     source = clips.source(config, args.data, args.video_fraction, args.frame_fraction, args.clips)
 
-    device = ranks.join(patience=timedelta(hours=1))
+    device = distributed.join(patience=timedelta(hours=1))
     dtype = getattr(torch, args.dtype) if args.dtype else best_dtype(device)
-    hardware = f"{ranks.COUNT} x {device.type}, {dtype}, micro-batch {len(parts[0])}"
-    ranks.say(f"Training size {args.size} on {source.name}: {hardware}")
+    hardware = f"{distributed.COUNT} x {device.type}, {dtype}, micro-batch {len(parts[0])}"
+    distributed.say(f"Training size {args.size} on {source.name}: {hardware}")
     torch.manual_seed(args.seed)
     net = model.VJEPA(config).to(device)
     if not config.is_toy and recipe.steps * recipe.batch >= 1000:  # enough to repay a minute or two
         compile_blocks(net)
     settings = {**asdict(config), **asdict(recipe), "seed": args.seed, "data": source.name}
-    with Run(args.out or Path("runs", args.size), settings, net, optimizers_for(net, recipe)) as run:
+    with Run(
+        args.out or Path("runs", args.size), settings, net, optimizers_for(net, recipe)
+    ) as run:
         steps = range(run.step, recipe.steps)
         batches = clips.Loader(source, recipe.mask, args.seed, steps, parts, args.workers)
         train(run, recipe, batches, device, dtype)
     skipped = f"; {len(run.skipped)} unusable files were skipped" if run.skipped else ""
-    ranks.say(f"Trained: {run.path}{skipped}")
+    distributed.say(f"Trained: {run.path}{skipped}")
 
 
 def parse() -> argparse.Namespace:
-    parser = data.Parser(__doc__)
-    add, count = parser.add_argument, data.whole(1)
+    parser = cli.Parser(__doc__)
+    add, count = parser.add_argument, cli.whole(1)
     add("--size", choices=model.SIZES, default="toy", help="the model, and with it the recipe")
-    add("--data", nargs="+", default=["toy"], help="folders of videos and lists of paths; or episodes (.h5)")
+    add(
+        "--data",
+        nargs="+",
+        default=["toy"],
+        help="folders of videos and lists of paths; or episodes (.h5)",
+    )
     add("--out", type=Path, help="the run's folder (default: runs/SIZE)")
     add("--steps", type=count, help="also scales the warm-up and every schedule")
     add("--batch", type=count, help="clips in a step, over all processes")
-    add("--seed", type=data.whole(0), default=0)
+    add("--seed", type=cli.whole(0), default=0)
     add = parser.add_argument_group("the paper's ablations").add_argument
     add("--mask", choices=masks.KINDS, help="default: block, or future for a toy")
     add("--target", choices=["latent", "pixels"], default="latent", help="what is predicted")
     add("--video-fraction", type=float, default=1.0, help="use this share of the videos")
     add("--frame-fraction", type=float, default=1.0, help="use this share of each, its middle")
-    add("--clips", type=data.whole(1, 10**6), help="use only this many clips of the toy world")
-    add = parser.add_argument_group("the hardware; these may change when a run goes on").add_argument
+    add("--clips", type=cli.whole(1, 10**6), help="use only this many clips of the toy world")
+    add = parser.add_argument_group(
+        "the hardware; these may change when a run goes on"
+    ).add_argument
     add("--micro-batch", type=count, help="clips on a device at once, 24 at most")
-    add("--workers", type=data.whole(0, 256), help="decoding processes (default: one a core)")
+    add("--workers", type=cli.whole(0, 256), help="decoding processes (default: one a core)")
     add("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where it is native")
     return parser.parse_args()
 
 
 if __name__ == "__main__":
-    data.run(main)
+    cli.run(main)

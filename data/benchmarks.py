@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from data import BadInput, download, video
+from common.cli import BadInput
+from data import download, video
 from data.download import Source
 from data.footage import Protocol, Video, labelled
 
@@ -29,7 +30,9 @@ def intphys(folder: Path) -> Iterator[Video]:
     for block, scene, four in quadruplets(folder):
         possible = [is_possible(path.parent / "status.json") for path in four]
         if sum(possible) != 2:
-            raise BadInput(f"{scene}: {sum(possible)} of its videos are possible, not 2; replace it")
+            raise BadInput(
+                f"{scene}: {sum(possible)} of its videos are possible, not 2; replace it"
+            )
         opposites = [i for i in range(4) if possible[i] != possible[0]]
         partner = max(opposites, key=lambda i: shared_start(four[0], four[i]))
         name = f"{block}/{scene.name}"
@@ -212,7 +215,8 @@ BENCHMARKS = {
         folder="dev",
         marks=tuple(BLOCKS),
         source=Source(
-            f"{INTPHYS}/dev.tar.gz", sha256="441eebe09f6583a18dbcd9d2b6c6b5667c66bac99e3875622e0768dc22e16a0a"
+            f"{INTPHYS}/dev.tar.gz",
+            sha256="441eebe09f6583a18dbcd9d2b6c6b5667c66bac99e3875622e0768dc22e16a0a",
         ),
     ),
     "intphys-test": Benchmark(

@@ -24,7 +24,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 import masks
-from data import BadInput, counted, episodes, toy, video
+from common.cli import BadInput, counted
+from data import episodes, toy, video
 from masks import GROUP, Mask
 from model import Config
 
@@ -51,11 +52,17 @@ class Toy:
         self.name = f"{limit} clips of the toy world" if limit else "the toy world"
         if limit:
             groups = range(math.ceil(limit / GROUP))
-            self.worlds = np.concatenate([toy.draw(default_rng([SUBSET, i]), GROUP) for i in groups])
+            self.worlds = np.concatenate(
+                [toy.draw(default_rng([SUBSET, i]), GROUP) for i in groups]
+            )
 
     def clips(self, key: list[int], rows: slice, skipped: dict[str, str]) -> Tensor | None:
         rng = default_rng([WORLDS, *key])
-        worlds = self.worlds[rng.integers(self.limit, size=GROUP)] if self.limit else toy.draw(rng, GROUP)
+        worlds = (
+            self.worlds[rng.integers(self.limit, size=GROUP)]
+            if self.limit
+            else toy.draw(rng, GROUP)
+        )
         return toy.render(toy.simulate(worlds[rows], self.config.frames), self.config.resolution)
 
 
@@ -64,7 +71,9 @@ class Episodes:
 
     def __init__(self, config: Config, path: Path, fraction: float) -> None:
         found = episodes.listed(path, shortest=config.frames)
-        self.pools = episodes.Pools(found[: max(1, round(fraction * len(found)))], config.resolution)
+        self.pools = episodes.Pools(
+            found[: max(1, round(fraction * len(found)))], config.resolution
+        )
         self.config, self.name = config, self.pools.name
 
     def clips(self, key: list[int], rows: slice, skipped: dict[str, str]) -> Tensor | None:
@@ -128,7 +137,8 @@ class Videos:
             size, rows, columns = crop(*video.upright_size(first[1]), self.config.resolution, rng)
             scaler = VideoReformatter()
             frames = [
-                video.rgb(frame, scaler, size)[rows, columns] for _, frame in itertools.chain([first], timed)
+                video.rgb(frame, scaler, size)[rows, columns]
+                for _, frame in itertools.chain([first], timed)
             ]
             if len(frames) < count:
                 raise ValueError("it ends early")
@@ -139,7 +149,9 @@ class Videos:
 Source = Toy | Episodes | Videos
 
 
-def crop(height: int, width: int, side: int, rng: Generator) -> tuple[tuple[int, int], slice, slice]:
+def crop(
+    height: int, width: int, side: int, rng: Generator
+) -> tuple[tuple[int, int], slice, slice]:
     """The paper's random resized crop, as a size to scale frames to and the square to keep of that."""
     for _ in range(10):
         area = rng.uniform(0.3, 1.0) * height * width
@@ -149,7 +161,10 @@ def crop(height: int, width: int, side: int, rng: Generator) -> tuple[tuple[int,
             break
     else:  # a long, thin frame: take the largest crop of an allowed shape
         h, w = min(height, width / 0.75), min(width, height * 1.35)
-    size = 2 * round(height * side / h / 2), 2 * round(width * side / w / 2)  # odd ones scale slowly
+    size = (
+        2 * round(height * side / h / 2),
+        2 * round(width * side / w / 2),
+    )  # odd ones scale slowly
     top, left = (int(rng.integers(length - side + 1)) for length in size)
     return size, slice(top, top + side), slice(left, left + side)
 
@@ -158,7 +173,9 @@ def listed(source: Path) -> list[str]:
     """The videos in a folder, or in a text file with a path on each line (relative to that file)."""
     source = Path(os.path.abspath(source))
     if not source.exists():
-        raise BadInput(f"{source}: no such folder or file; --data takes folders, and lists of paths")
+        raise BadInput(
+            f"{source}: no such folder or file; --data takes folders, and lists of paths"
+        )
     if source.is_dir():
         paths = video.search(source)
     elif source.suffix.lower() in video.VIDEOS:
@@ -168,7 +185,9 @@ def listed(source: Path) -> list[str]:
             text = source.read_text("utf-8-sig")
         except UnicodeDecodeError as error:
             raise BadInput(f"{source}: not a list of paths in UTF-8; save it as that") from error
-        text = re.sub(r"(?m)[ ,\t]-?\d+[ \t]*$", "", text)  # the official lists end each line with a label
+        text = re.sub(
+            r"(?m)[ ,\t]-?\d+[ \t]*$", "", text
+        )  # the official lists end each line with a label
         folder, lines = str(source.parent), (line.strip().strip('"') for line in text.split("\n"))
         paths = [os.path.join(folder, os.path.expanduser(line)) for line in lines if line]
     if not paths:

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from numpy.random import default_rng
 
-import data
-from data import BadInput, download, episodes, own, ranks, toy, video
+from common import cli, distributed
+from common.cli import BadInput
+from common.scores import PERTURBATIONS
+from data import download, episodes, own, toy, video
 from data.benchmarks import BENCHMARKS, SHORT, Benchmark
 from data.footage import Protocol, Video, labelled
-from data.scores import PERTURBATIONS
 from masks import TUBELET
 
 # Training draws from none of these seeds. Tune on toy-dev, and report on toy.
@@ -26,22 +27,26 @@ def add_flags(parser: argparse.ArgumentParser, windows: bool = True) -> None:
     add = parser.add_argument
     add("--data", nargs="+", default=["toy"], help=f"{names}; or your own videos, or pairs")
     add("--root", type=Path, help="where the benchmark lies (default: downloads/NAME)")
-    add("--scenes", type=data.whole(1), help="score only this many, taken from all groups in turn")
-    add = parser.add_argument_group("the protocol (default: the paper's, for that data)").add_argument
-    add("--skip", type=data.whole(1), help="keep every SKIP-th frame")
-    add("--resolution", type=data.whole(1, 1024), help="default: the model's")
+    add("--scenes", type=cli.whole(1), help="score only this many, taken from all groups in turn")
+    add = parser.add_argument_group(
+        "the protocol (default: the paper's, for that data)"
+    ).add_argument
+    add("--skip", type=cli.whole(1), help="keep every SKIP-th frame")
+    add("--resolution", type=cli.whole(1, 1024), help="default: the model's")
     if not windows:
         return parser.set_defaults(window=None, stride=None, contexts=None)
-    add("--window", type=data.whole(4, 256), help="kept frames that the model takes in at once")
-    add("--stride", type=data.whole(1), help="kept frames from one window to the next")
-    add("--contexts", type=data.whole(1), nargs="+", help="how many frames of a window it may see")
+    add("--window", type=cli.whole(4, 256), help="kept frames that the model takes in at once")
+    add("--stride", type=cli.whole(1), help="kept frames from one window to the next")
+    add("--contexts", type=cli.whole(1), nargs="+", help="how many frames of a window it may see")
 
 
 def named(args: argparse.Namespace) -> str | None:
     """The built-in set that --data names, if it does."""
     names = [name for name in args.data if name in TOYS or name in BENCHMARKS]
     if names and len(args.data) > 1:
-        raise BadInput(f"{names[0]} is scored on its own; for a folder of that name, use ./{names[0]}")
+        raise BadInput(
+            f"{names[0]} is scored on its own; for a folder of that name, use ./{names[0]}"
+        )
     if args.root and args.data[0] not in BENCHMARKS:
         raise BadInput("--root says where a benchmark lies; pass your own videos to --data")
     return names[0] if names else None
@@ -66,9 +71,13 @@ def protocol(args: argparse.Namespace, resolution: int, fps: float, patch: int =
 
     for flag, frames in [("--window", window), *(("--contexts", c) for c in chosen.contexts)]:
         if frames % TUBELET:
-            raise BadInput(f"{flag} {frames} is odd, and a token spans 2 frames; use an even number")
+            raise BadInput(
+                f"{flag} {frames} is odd, and a token spans 2 frames; use an even number"
+            )
     if chosen.contexts[-1] >= window:
-        cause = f"--contexts {chosen.contexts[-1]} leaves nothing of a window of {window} to predict"
+        cause = (
+            f"--contexts {chosen.contexts[-1]} leaves nothing of a window of {window} to predict"
+        )
         raise BadInput(f"{cause}; use {window - TUBELET} at most, or a longer --window")
     if chosen.resolution % patch:
         raise BadInput(f"--resolution {chosen.resolution} must be a multiple of {patch}")
@@ -79,7 +88,9 @@ def videos(args: argparse.Namespace) -> list[Video]:
     name, paths = named(args), [Path(path) for path in args.data]
     if any(map(episodes.meant, paths)):
         if len(paths) > 1:
-            raise BadInput(f"{next(filter(episodes.meant, paths))}: episodes are scored on their own")
+            raise BadInput(
+                f"{next(filter(episodes.meant, paths))}: episodes are scored on their own"
+            )
         return episode_videos(paths[0], (args.window or 8) * (args.skip or 1), args.scenes)
     if name is None:
         return sample(own.videos(paths), args.scenes)
@@ -87,10 +98,10 @@ def videos(args: argparse.Namespace) -> list[Video]:
         found = list(toy_test(TOYS[name]))
         whole = len(found) // 2
     else:
-        if ranks.FIRST:  # one process does the downloading, and the others find it done
+        if distributed.FIRST:  # one process does the downloading, and the others find it done
             found = benchmark_videos(name, args.root)
-        ranks.gather(None)
-        if not ranks.FIRST:
+        distributed.gather(None)
+        if not distributed.FIRST:
             found = benchmark_videos(name, args.root)
         whole = BENCHMARKS[name].pairs
     for one in found:
@@ -112,7 +123,11 @@ def episode_videos(path: Path, shortest: int, count: int | None) -> list[Video]:
     """Some of a file's episodes. In a test they come in threes: untouched, and two perturbations."""
     found = episodes.listed(path, shortest)
     with episodes.opened(path) as file:
-        kinds = [file["perturbation"][one.start] for one in sorted(found)] if "perturbation" in file else []
+        kinds = (
+            [file["perturbation"][one.start] for one in sorted(found)]
+            if "perturbation" in file
+            else []
+        )
     if not kinds:
         names = {f"{path.name}#{one.number}": one for one in sorted(found[: count or 100])}
         return [Video({"video": name, "scene": name}, one) for name, one in names.items()]
@@ -131,7 +146,9 @@ def episode_videos(path: Path, shortest: int, count: int | None) -> list[Video]:
 def toy_test(seed: int) -> Iterator[Video]:
     for i, (law, occluded) in enumerate(toy.CONDITIONS):
         tag = "occluded" if occluded else "visible"
-        for number, four in enumerate(toy.quadruplets(default_rng([seed, i]), TOY_SCENES, law, occluded)):
+        for number, four in enumerate(
+            toy.quadruplets(default_rng([seed, i]), TOY_SCENES, law, occluded)
+        ):
             scene = f"{law}/{tag}/{number:02}"
             for name, bodies in zip(("A", "AB", "B", "BA"), four):
                 pair, possible = f"{scene}/{name[0]}", len(name) == 1
@@ -149,7 +166,9 @@ def benchmark_videos(name: str, given: Path | None) -> list[Video]:
     folder = locate(benchmark, root)
     found = list(benchmark.videos(folder)) if folder else []
     if not found:
-        raise BadInput(f"{root}: holds no videos of {name}; give --root its {benchmark.folder}/ folder")
+        raise BadInput(
+            f"{root}: holds no videos of {name}; give --root its {benchmark.folder}/ folder"
+        )
     [(title, times)] = Counter(one.label["video"] for one in found).most_common(1)
     if times > 1:
         raise BadInput(f"{folder}: its labels list {title} {times} times; restore the label file")
@@ -158,7 +177,9 @@ def benchmark_videos(name: str, given: Path | None) -> list[Video]:
 
 def locate(benchmark: Benchmark, root: Path) -> Path | None:
     """The set's own folder: `root` itself, or one or two levels below it."""
-    below = [path for path in root.glob(f"*/{benchmark.folder}") if not video.stray(path.parent.name)]
+    below = [
+        path for path in root.glob(f"*/{benchmark.folder}") if not video.stray(path.parent.name)
+    ]
     for folder in [root / benchmark.folder, root, *sorted(below)]:
         if any(any(folder.glob(mark)) for mark in benchmark.marks):
             return folder

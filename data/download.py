@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from data import BadInput
+from common.cli import BadInput
 
 HOME = Path("downloads")
 
@@ -80,7 +80,10 @@ def transfer(url: str, partial: Path) -> None:
         size = have + reply.length if reply.length is not None else None
         amount = tqdm.format_sizeof(size, "B") if size else "size unknown"
         print(f"Downloading {url} ({amount}) into {partial.parent}", flush=True)
-        with partial.open("ab") as file, tqdm(initial=have, total=size, unit="B", unit_scale=True) as bar:
+        with (
+            partial.open("ab") as file,
+            tqdm(initial=have, total=size, unit="B", unit_scale=True) as bar,
+        ):
             file.truncate(have)
             while chunk := reply.read(1 << 20):
                 bar.update(file.write(chunk))

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data import BadInput, counted, optional
+from common.cli import BadInput, counted, optional
 
 CHUNK = 100  # frames that are compressed together
 LONGEST = 10_000  # steps in an episode
@@ -70,7 +70,9 @@ class Episode(NamedTuple):
             yield from (file["pixels"][begin:end] for begin, end in zip(cuts, cuts[1:]))
 
     def pixels(self, side: int) -> Tensor:
-        return torch.cat([shrink(chunk, side) for chunk in self.chunks()])  # (length, side, side, 3)
+        return torch.cat(
+            [shrink(chunk, side) for chunk in self.chunks()]
+        )  # (length, side, side, 3)
 
     def actions(self) -> np.ndarray:
         """Action t leads from frame t to the next. The last leads nowhere, and is NaN or stale."""
@@ -79,10 +81,14 @@ class Episode(NamedTuple):
         return actions
 
     def quantities(self) -> dict[str, np.ndarray]:
-        rows, known = slice(self.start, self.start + self.length), QUANTITIES[environment(self.path)]
+        rows, known = (
+            slice(self.start, self.start + self.length),
+            QUANTITIES[environment(self.path)],
+        )
         with opened(self.path) as file:
             return {
-                name: file[key][rows].reshape(self.length, -1)[:, part] for name, (key, part) in known.items()
+                name: file[key][rows].reshape(self.length, -1)[:, part]
+                for name, (key, part) in known.items()
             }
 
     def clips(self, frames: int, side: int) -> tuple[Tensor, dict[str, np.ndarray]]:
@@ -101,7 +107,9 @@ def shrink(frames: np.ndarray, side: int) -> Tensor:
 
 def meant(path: Path) -> bool:
     """Is this meant as episodes? `opened` says what to do if it is in the wrong form."""
-    return bool({".h5", ".hdf5", ".lance", ".zst"} & {suffix.lower() for suffix in path.suffixes[-2:]})
+    return bool(
+        {".h5", ".hdf5", ".lance", ".zst"} & {suffix.lower() for suffix in path.suffixes[-2:]}
+    )
 
 
 @contextmanager
@@ -109,10 +117,16 @@ def opened(path: Path) -> Iterator[Any]:
     if not path.exists():
         raise BadInput(f"{path}: no such file; check the path")
     if path.is_dir():
-        way_out = "use the HDF5 release, or convert it with stable-worldmodel (`swm convert -f hdf5`)"
+        way_out = (
+            "use the HDF5 release, or convert it with stable-worldmodel (`swm convert -f hdf5`)"
+        )
         raise BadInput(f"{path}: a folder, and Lance tables cannot be read here; {way_out}")
     if path.suffix in (".zst", ".gz", ".tar"):
-        tool = "tar -xf" if ".tar" in path.suffixes else {".zst": "zstd -d", ".gz": "gunzip"}[path.suffix]
+        tool = (
+            "tar -xf"
+            if ".tar" in path.suffixes
+            else {".zst": "zstd -d", ".gz": "gunzip"}[path.suffix]
+        )
         raise BadInput(f"{path}: is still packed; run `{tool}` on it, and pass the .h5 file")
     optional("hdf5plugin", "episodes")  # teaches h5py to unpack Blosc
     try:
@@ -122,7 +136,9 @@ def opened(path: Path) -> Iterator[Any]:
         raise BadInput(f"{path}: another command is writing it; wait for that") from error
     except (OSError, KeyError) as error:
         cause = str(error).splitlines()[0]
-        raise BadInput(f"{path}: not a whole HDF5 file of episodes ({cause}); see docs/lewm.md") from error
+        raise BadInput(
+            f"{path}: not a whole HDF5 file of episodes ({cause}); see docs/lewm.md"
+        ) from error
 
 
 def listed(path: Path, shortest: int = 1) -> list[Episode]:
@@ -134,9 +150,13 @@ def listed(path: Path, shortest: int = 1) -> list[Episode]:
         if starts.shape != lengths.shape or ((starts < 0) | (starts + lengths > len(pixels))).any():
             raise BadInput(f"{path}: ep_offset and ep_len point outside its pixels; get a new copy")
     if (lengths > LONGEST).any():
-        raise BadInput(f"{path}: has an episode of over {LONGEST:,} steps; cut it into shorter ones")
+        raise BadInput(
+            f"{path}: has an episode of over {LONGEST:,} steps; cut it into shorter ones"
+        )
     order = np.random.default_rng(0).permutation(len(starts)).tolist()
-    found = [Episode(path, i, int(starts[i]), int(lengths[i])) for i in order if lengths[i] >= shortest]
+    found = [
+        Episode(path, i, int(starts[i]), int(lengths[i])) for i in order if lengths[i] >= shortest
+    ]
     if not found:
         raise BadInput(f"{path}: has no episode of {shortest} steps or more; record longer ones")
     return found
@@ -151,7 +171,9 @@ def name(episodes: list[Episode]) -> str:
 
 def environment(path: Path) -> str:
     with opened(path) as file:
-        widths = {name: math.prod(file[name].shape[1:]) for name in file if hasattr(file[name], "shape")}
+        widths = {
+            name: math.prod(file[name].shape[1:]) for name in file if hasattr(file[name], "shape")
+        }
     for name, quantities in QUANTITIES.items():
         if all(widths.get(key, 0) >= (part.stop or 1) for key, part in quantities.values()):
             return name
@@ -169,7 +191,9 @@ class Pools:
         self.held: dict[Episode, Tensor] = {}
         self.name = name(episodes)
 
-    def draw(self, step: int, span: int, count: int, rng: np.random.Generator) -> list[tuple[Episode, int]]:
+    def draw(
+        self, step: int, span: int, count: int, rng: np.random.Generator
+    ) -> list[tuple[Episode, int]]:
         """Random places where `span` steps fit, as an episode and a step. `held` then has their pixels."""
         pool = self.pools[step // POOL_STEPS % len(self.pools)]
         if pool[0] not in self.held:

@@ -40,7 +40,9 @@ class Frame(NamedTuple):
 @dataclass(eq=False)
 class Video:
     label: dict[str, Any]  # how its line of scores begins
-    source: Path | Episode | np.ndarray  # a video file or a folder of images; or the toy world's bodies
+    source: (
+        Path | Episode | np.ndarray
+    )  # a video file or a folder of images; or the toy world's bodies
     images: tuple[str, ...] = ()  # in a folder, the frames' names
     square: bool = False  # keep the centre square, in place of squashing the whole frame
     first: Callable[[], int] = lambda: 0  # the frame to begin at; finding it out may take a while
@@ -84,7 +86,9 @@ class Video:
             length = shortest if self.square else len(picture)
             at = ((np.arange(side) + 0.5) * length / side - 0.5).clip(0, length - 1)
             at += (len(picture) - length) // 2
-            low, high = (picture[index.astype(int)].astype("f4") for index in (np.floor(at), np.ceil(at)))
+            low, high = (
+                picture[index.astype(int)].astype("f4") for index in (np.floor(at), np.ceil(at))
+            )
             picture = (low + (high - low) * (at % 1).astype("f4")[:, None, None]).swapaxes(0, 1)
         return picture
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import model
-from data import BadInput, datasets
+from common.cli import BadInput
+from data import datasets
 from data.footage import Video
 
 
@@ -30,7 +31,9 @@ def checkpoint(given: Path | None, toy: bool) -> Path:
 def weights(path: Path, saved: dict[str, Any]) -> list[str]:
     """What sets a checkpoint apart from the others that its folder holds, or will hold."""
     unfinished = saved.get("step") != saved.get("settings", {}).get("steps")
-    return [path.stem] * (path.name != "checkpoint.pt") + ([f"step{saved['step']}"] if unfinished else [])
+    return [path.stem] * (path.name != "checkpoint.pt") + (
+        [f"step{saved['step']}"] if unfinished else []
+    )
 
 
 def scores(args: argparse.Namespace, videos: list[Video], *more: str | None) -> str:
@@ -47,7 +50,11 @@ def scores(args: argparse.Namespace, videos: list[Video], *more: str | None) -> 
 
 def stem(path: Path, *more: object) -> str:
     """A file's name, and a few letters that tell it from others of that name."""
-    return re.sub(r"[^\w-]+", "_", path.resolve().stem)[:40] + "-" + digest(repr([path.resolve(), *more]))
+    return (
+        re.sub(r"[^\w-]+", "_", path.resolve().stem)[:40]
+        + "-"
+        + digest(repr([path.resolve(), *more]))
+    )
 
 
 def digest(text: str) -> str:

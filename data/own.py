@@ -7,11 +7,18 @@ pairs/[GROUP/]impossible/NAME
 from collections.abc import Iterator
 from pathlib import Path
 
-from data import BadInput, video
+from common.cli import BadInput
+from data import video
 from data.footage import Video, labelled
 
 SIDES = ("possible", "impossible")
-NOTES = (".txt", ".md", ".json", ".csv", ".srt")  # may lie among the pairs; anything else must be a video
+NOTES = (
+    ".txt",
+    ".md",
+    ".json",
+    ".csv",
+    ".srt",
+)  # may lie among the pairs; anything else must be a video
 
 
 def videos(paths: list[Path]) -> list[Video]:

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from data import plots, scores, video
+from common import plots, scores
+from common.scores import AVG, LOWEST, MAX, Line
+from common.tables import table
+from data import video
 from data.episodes import Episode
 from data.footage import Video
-from data.printout import table
-from data.scores import AVG, LOWEST, MAX, Line
 
 DRAWN = 20  # unlabelled videos that get a figure
 
@@ -33,12 +34,20 @@ def report(out: Path, videos: list[Video], lines: list[Line]) -> None:
             begin, end = line["spans"][np.min(line["surprise"], axis=0).argmax()]
             peak = f"{begin:.1f} to {end:.1f} s" if clocked else f"frames {begin} to {end}"
             average, highest = scores.summarise([line])[0, :, LOWEST]
-            figure = out.with_name(f"{out.stem}-{number}.png" if len(own) > 1 else f"{out.stem}.png")
+            figure = out.with_name(
+                f"{out.stem}-{number}.png" if len(own) > 1 else f"{out.stem}.png"
+            )
             if number <= DRAWN:
                 times = (np.arange(8) + 0.5) / 8 * line["spans"][-1][1]
                 plots.curve(line, stills(one, times), "seconds" if clocked else "frame", figure)
             rows.append(
-                [line["video"], f"{average:.4f}", f"{highest:.4f}", peak, str(figure) * (number <= DRAWN)]
+                [
+                    line["video"],
+                    f"{average:.4f}",
+                    f"{highest:.4f}",
+                    peak,
+                    str(figure) * (number <= DRAWN),
+                ]
             )
         print(table(["video", "Avg", "Max", "peak window", "figure"], rows))
 
@@ -62,12 +71,18 @@ def still(path: Path, time: float) -> np.ndarray:
 def leaderboard(out: Path, lines: list[Line]) -> None:
     """IntPhys wants plausibilities in [0, 1]. A linear map of surprise keeps both of its errors."""
     if len(lines) < (whole := 2 * lines[0]["whole"]):
-        print(f"This is a part of the test set, {len(lines):,} of {whole:,} videos. Submit all of it.")
+        print(
+            f"This is a part of the test set, {len(lines):,} of {whole:,} videos. Submit all of it."
+        )
     summaries = scores.summarise(lines)
     for how, name, best in [(AVG, out.stem, "relative"), (MAX, f"{out.stem}-max", "absolute")]:
         surprise = summaries[:, how, LOWEST]
         plausibility = 1 - (surprise - surprise.min()) / (np.ptp(surprise) or 1)
         answer = "".join(f"{line['video']} {p:.15f}\n" for line, p in zip(lines, plausibility))
-        with zipfile.ZipFile(path := out.with_name(f"{name}.zip"), "w", zipfile.ZIP_DEFLATED) as file:
+        with zipfile.ZipFile(
+            path := out.with_name(f"{name}.zip"), "w", zipfile.ZIP_DEFLATED
+        ) as file:
             file.writestr("answer.txt", answer)
-        print(f"For the leaderboard, from {['Avg', 'Max'][how]} (best for its {best} error): {path}")
+        print(
+            f"For the leaderboard, from {['Avg', 'Max'][how]} (best for its {best} error): {path}"
+        )

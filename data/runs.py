@@ -17,7 +17,9 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 
 import model
-from data import BadInput, claim, differences, ranks
+from common import distributed
+from common.cli import BadInput
+from common.files import claim, differences
 from data.clips import Batch
 
 SAVE_EVERY = 600.0  # seconds
@@ -35,11 +37,13 @@ class Run:
         self.skipped: set[str] = set()
         if self.path.exists():
             self.resume()
-        if changed := differences(ranks.gather(settings)[0], settings):
+        if changed := differences(distributed.gather(settings)[0], settings):
             raise BadInput(f"the nodes differ ({changed}); give all the same command and data")
-        if len(set(ranks.gather(self.step))) > 1:
-            raise BadInput(f"{self.path}: the nodes see different files; put --out on a shared disk")
-        if ranks.FIRST:
+        if len(set(distributed.gather(self.step))) > 1:
+            raise BadInput(
+                f"{self.path}: the nodes see different files; put --out on a shared disk"
+            )
+        if distributed.FIRST:
             self.log_file = claim(out / "log.jsonl")
             self.rewind_log()
 
@@ -47,7 +51,13 @@ class Run:
         self.collapsed = self.interrupted = False
         self.saved_at = self.logged_at = time.monotonic()
         self.losses: list[Tensor] = []
-        self.bar = tqdm(initial=self.step, total=self.steps, unit="step", miniters=0, disable=not ranks.FIRST)
+        self.bar = tqdm(
+            initial=self.step,
+            total=self.steps,
+            unit="step",
+            miniters=0,
+            disable=not distributed.FIRST,
+        )
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(self, "interrupted", True))
 
@@ -57,30 +67,38 @@ class Run:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Put the accidents of long runs into words. torch raises each as a plain RuntimeError."""
         self.bar.close()
-        if ranks.FIRST:
+        if distributed.FIRST:
             self.log_file.close()
         text = str(error) if isinstance(error, RuntimeError) else ""
         if re.search("out of memory|can't allocate memory", text):
-            advice = f"lower --micro-batch (now {self.micro_batch}), which does not change the result"
+            advice = (
+                f"lower --micro-batch (now {self.micro_batch}), which does not change the result"
+            )
             raise BadInput(f"out of memory; {advice}") from error
         if re.search("DataLoader worker .pid|shared memory|</torch_", text):
             advice = "lower --workers, or give /dev/shm more room"
-            raise BadInput(f"a loader worker died or ran out of memory; {advice}, and go on") from error
+            raise BadInput(
+                f"a loader worker died or ran out of memory; {advice}, and go on"
+            ) from error
         if re.search("Connection (closed|reset) by peer|Broken pipe", text):
             self.save()
-            raise BadInput(f"lost another process at step {self.step}; start all of them again to go on")
+            raise BadInput(
+                f"lost another process at step {self.step}; start all of them again to go on"
+            )
 
     def resume(self) -> None:
         saved, checkpoint = model.load(self.path)
         if "settings" not in checkpoint:
             raise BadInput(f"{self.path}: holds weights that are no run of ours; use another --out")
         if changed := differences(checkpoint["settings"], self.settings):
-            raise BadInput(f"{self.path}: holds another run ({changed}); undo that, or use another --out")
+            raise BadInput(
+                f"{self.path}: holds another run ({changed}); undo that, or use another --out"
+            )
         self.net.load_state_dict(saved.state_dict())
         for optimizer, state in zip(self.optimizers, checkpoint["optimizers"], strict=True):
             optimizer.load_state_dict(copy.deepcopy(state))  # let go of the file, which is mapped
         self.step, self.skipped = checkpoint["step"], set(checkpoint["skipped"])
-        ranks.say(f"{self.path} is at step {self.step} of {self.steps}")
+        distributed.say(f"{self.path} is at step {self.step} of {self.steps}")
 
     def rewind_log(self) -> None:
         """Drop what was logged after the checkpoint: those steps are about to be taken again."""
@@ -94,8 +112,10 @@ class Run:
 
     def save(self) -> None:
         if not torch.stack([weight.isfinite().all() for weight in self.net.parameters()]).all():
-            raise BadInput(f"step {self.step - 1}: the weights are not finite; {self.path} is left as it was")
-        if ranks.FIRST and self.step:
+            raise BadInput(
+                f"step {self.step - 1}: the weights are not finite; {self.path} is left as it was"
+            )
+        if distributed.FIRST and self.step:
             states = [optimizer.state_dict() for optimizer in self.optimizers]
             books = dict(step=self.step, settings=self.settings, skipped=sorted(self.skipped))
             model.save(self.net, self.path, optimizers=states, **books)
@@ -103,7 +123,7 @@ class Run:
 
     def stop_if_needed(self, batch: Batch, part: int, parts: int) -> None:
         """Before each micro-batch, all processes share their news, so that they stop together."""
-        news = ranks.gather((self.interrupted, batch.clips is None, batch.skipped))
+        news = distributed.gather((self.interrupted, batch.clips is None, batch.skipped))
         for interrupted, starved, skipped in news:
             if starved:
                 example = next(iter(skipped.values()))
@@ -122,7 +142,7 @@ class Run:
     def stop(self, reason: str) -> None:
         """Leave in mid-step. The weights are still those of the last whole step."""
         self.save()
-        ranks.leave(reason)
+        distributed.leave(reason)
 
     def watch(self, targets: Tensor) -> None:
         """Keep a few tokens of each clip's targets, always from the same positions."""
@@ -135,11 +155,15 @@ class Run:
         self.losses.append(loss)
         self.bar.update()
         if self.step % min(10, math.ceil(self.steps / 100)) == 0 or self.done:
-            mean = sum(ranks.gather(torch.stack(self.losses).mean().item())) / ranks.COUNT
+            mean = (
+                sum(distributed.gather(torch.stack(self.losses).mean().item())) / distributed.COUNT
+            )
             if not math.isfinite(mean):
-                raise BadInput(f"step {self.step - 1}: the loss is not finite; {self.path} is left as it was")
+                raise BadInput(
+                    f"step {self.step - 1}: the loss is not finite; {self.path} is left as it was"
+                )
             self.bar.set_postfix(loss=f"{mean:.3f}", refresh=False)
-            if ranks.FIRST:
+            if distributed.FIRST:
                 self.log({"loss": mean, **values})
             self.losses = []
         if self.done or time.monotonic() - self.saved_at > SAVE_EVERY:
@@ -167,7 +191,7 @@ class Run:
         self.logged_at = now
 
     def warn(self, text: str) -> None:
-        if ranks.FIRST:
+        if distributed.FIRST:
             self.bar.write(text, file=sys.stderr)
 
 

@@ -11,9 +11,11 @@ from typing import Any, BinaryIO
 
 from tqdm import tqdm
 
-from data import BadInput, claim, differences, ranks, scores
+from common import distributed, scores
+from common.cli import BadInput
+from common.files import claim, differences
+from common.scores import Line
 from data.footage import Video
-from data.scores import Line
 
 Scorer = Callable[[list[Video], Callable[[str], None]], list[Line]]
 
@@ -43,21 +45,29 @@ def fill(
             return error
         for one, result in results:
             if not all(map(math.isfinite, itertools.chain(*result["surprise"]))):
-                return BadInput(f"{one}: its surprise is not a finite number; try float32, or other weights")
-        return [head | one.label | result | {"checksum": one.checksum} | tail for one, result in results]
+                return BadInput(
+                    f"{one}: its surprise is not a finite number; try float32, or other weights"
+                )
+        return [
+            head | one.label | result | {"checksum": one.checksum} | tail for one, result in results
+        ]
 
     def progress(text: str) -> None:
         bar.set_postfix_str(text, refresh=False)
         bar.update(0)
 
-    with claim(out) if ranks.FIRST else nullcontext() as file:
+    with claim(out) if distributed.FIRST else nullcontext() as file:
         lines = resume(file, videos, settings) if file else {}
-        todo = portions(videos, ranks.gather(set(lines))[0], together, unit)
+        todo = portions(videos, distributed.gather(set(lines))[0], together, unit)
         announce(len(todo))
-        with tqdm(initial=len(lines), total=len(videos), unit="video", miniters=0, disable=not file) as bar:
-            for turn in range(0, len(todo), ranks.COUNT):  # a portion for each process, while they last
-                mine = turn + ranks.RANK
-                results = ranks.gather(scored(todo[mine]) if mine < len(todo) else [])
+        with tqdm(
+            initial=len(lines), total=len(videos), unit="video", miniters=0, disable=not file
+        ) as bar:
+            for turn in range(
+                0, len(todo), distributed.COUNT
+            ):  # a portion for each process, while they last
+                mine = turn + distributed.RANK
+                results = distributed.gather(scored(todo[mine]) if mine < len(todo) else [])
                 new = [line for result in results if isinstance(result, list) for line in result]
                 if file:
                     file.write("".join(json.dumps(line) + "\n" for line in new).encode())
@@ -65,8 +75,8 @@ def fill(
                     lines |= {line["video"]: line for line in new}
                     bar.update(len(new))
                 for error in (result for result in results if isinstance(result, BadInput)):
-                    ranks.leave(f"error: {error}")
-    return [lines[video.label["video"]] for video in videos] if ranks.FIRST else []
+                    distributed.leave(f"error: {error}")
+    return [lines[video.label["video"]] for video in videos] if distributed.FIRST else []
 
 
 def portions(videos: list[Video], done: set[str], together: int, unit: str) -> list[list[Video]]:
@@ -75,7 +85,9 @@ def portions(videos: list[Video], done: set[str], together: int, unit: str) -> l
         if video.label["video"] not in done:
             by_scene[video.label[unit]].append(video)
     scenes = list(by_scene.values())
-    size = max(1, min(together, len(scenes) // (16 * ranks.COUNT)))  # a failure never costs much
+    size = max(
+        1, min(together, len(scenes) // (16 * distributed.COUNT))
+    )  # a failure never costs much
     return [list(itertools.chain(*scenes[i : i + size])) for i in range(0, len(scenes), size)]
 
 
@@ -94,10 +106,14 @@ def resume(file: BinaryIO, videos: list[Video], settings: dict[str, Any]) -> dic
         if changed := differences(line.get("settings", {}), settings):
             raise BadInput(f"{out}: was scored differently ({changed}); use another --out")
     if others := lines.keys() - {video.label["video"] for video in videos}:
-        raise BadInput(f"{out}: holds {min(others)}, which is not among these videos; use another --out")
+        raise BadInput(
+            f"{out}: holds {min(others)}, which is not among these videos; use another --out"
+        )
     for video in videos:
         had = lines.get(video.label["video"])
-        if had and differences(had, video.label | {"checksum": video.checksum, "tags": had.get("tags")}):
+        if had and differences(
+            had, video.label | {"checksum": video.checksum, "tags": had.get("tags")}
+        ):
             raise BadInput(f"{video}: has changed since it was scored in {out}; use another --out")
     file.truncate(file.tell() - len(rest))
     return lines

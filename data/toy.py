@@ -69,8 +69,13 @@ def slide(solids: np.ndarray) -> None:
     x, vx = objects["x"].copy(), objects["vx"].copy()
     level = overlap(solids, "y", "h")
     closing = (vx[..., None] - all_vx[:, None]) * np.sign(all_x[:, None] - x[..., None])
-    when = np.where(level & (closing > 0), gaps(solids, "x", "w") / np.maximum(closing, 1e-6), np.inf)
-    other, before = when.argmin(-1), when.min(-1).clip(0, 1)  # the share of this frame before they touch
+    when = np.where(
+        level & (closing > 0), gaps(solids, "x", "w") / np.maximum(closing, 1e-6), np.inf
+    )
+    other, before = (
+        when.argmin(-1),
+        when.min(-1).clip(0, 1),
+    )  # the share of this frame before they touch
     bounced = np.where(other < 4, np.take_along_axis(all_vx, other, 1), -vx)
     objects["vx"] = np.where(before < 1, bounced, vx)
     objects["x"] += before * vx + (1 - before) * objects["vx"]
@@ -108,28 +113,40 @@ def render(history: np.ndarray, resolution: int) -> Tensor:
     # An object covers each pixel by a share that falls from 1 to 0 across its outline.
     x, y, radius, p, hue = fields(history[:, :, OBJECTS], "x", "y", "w", "shape", "hue")
     slope = radius / (p * pixel)
-    across, down = (slope * ((centres - c).abs() / radius) ** p for c in (x, y))  # (count, frames, 4, side)
+    across, down = (
+        slope * ((centres - c).abs() / radius) ** p for c in (x, y)
+    )  # (count, frames, 4, side)
     cover = ((slope + 0.5 - down)[..., None] - across[..., None, :]).clamp_(0, 1).flatten(-2)
     colour = 120 + 110 * torch.cos(2 * torch.pi * (hue - torch.arange(3) / 3))
     video = colour.mT @ cover  # (count, frames, 3, pixels)
 
     # The rest are boxes that stand still. The screen is before the objects, and behind the scenery.
     x, y, w, h = fields(history[:, :1], "x", "y", "w", "h")
-    across, down = (((half - (centres - c).abs()) / pixel + 0.5).clamp(0, 1) for c, half in [(x, w), (y, h)])
+    across, down = (
+        ((half - (centres - c).abs()) / pixel + 0.5).clamp(0, 1) for c, half in [(x, w), (y, h)]
+    )
     boxes = (down[..., None] * across[..., None, :]).flatten(-2)
     screen, scenery = boxes[:, :, [SCREEN]], boxes[:, :, SCENERY].amax(2, keepdim=True)
     dark, grey, light = torch.tensor([[16.0, 18, 25], [72, 78, 96], [190, 190, 200]])[..., None]
-    video.mul_((1 - screen) * (1 - scenery)).add_(dark.lerp(grey, screen).lerp(light, scenery) + 0.5)
-    return torch.stack(video.clamp_(max=255).byte().unbind(2), dim=-1).unflatten(2, (resolution, resolution))
+    video.mul_((1 - screen) * (1 - scenery)).add_(
+        dark.lerp(grey, screen).lerp(light, scenery) + 0.5
+    )
+    return torch.stack(video.clamp_(max=255).byte().unbind(2), dim=-1).unflatten(
+        2, (resolution, resolution)
+    )
 
 
-def lone_objects(clips: range, frames: int, resolution: int) -> tuple[Tensor, dict[str, np.ndarray]]:
+def lone_objects(
+    clips: range, frames: int, resolution: int
+) -> tuple[Tensor, dict[str, np.ndarray]]:
     """Clips for a probe, with one object each, and its state in every frame: NaN when out of the picture."""
     world = draw(np.random.default_rng([1003, clips.start]), len(clips))
     world["x"][:, 1:4] = AWAY
     history = simulate(world, frames)
     hero = history[:, :, 0].ravel()
-    inside = np.where((np.abs(hero["x"] - SIDE / 2) < SIDE / 2) & (hero["y"] > 0), 1, np.nan)[:, None]
+    inside = np.where((np.abs(hero["x"] - SIDE / 2) < SIDE / 2) & (hero["y"] > 0), 1, np.nan)[
+        :, None
+    ]
     truth = {
         "position": np.c_[hero["x"], hero["y"]] * inside,
         "velocity": np.c_[hero["vx"], hero["vy"]] * inside,
@@ -182,7 +199,9 @@ def two_worlds(rng: Generator, count: int, law: str, occluded: bool) -> np.ndarr
             hero["shape"][A], hero["shape"][B] = SQUARE, DIAMOND
         case "colour":
             hero["hue"][B] += 0.5
-        case "inertia":  # slowly from one side, or fast from the other: mirror images would help --copy
+        case (
+            "inertia"
+        ):  # slowly from one side, or fast from the other: mirror images would help --copy
             hero["vx"] = way * np.array([[1.3], [-1.9]])
             hero["x"] = spot - hero["vx"] * time
         case "gravity":  # dropped onto a shelf, or where there is none

@@ -15,7 +15,7 @@ import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 
-from data import BadInput
+from common.cli import BadInput
 
 VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif", ".mpg", ".mts", ".wmv")
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
@@ -59,7 +59,9 @@ def search(folder: Path) -> list[str]:
 
 
 def unreadable(error: OSError) -> None:
-    raise BadInput(f"{error.filename}: cannot be searched ({error.strerror}); change that, or move it")
+    raise BadInput(
+        f"{error.filename}: cannot be searched ({error.strerror}); change that, or move it"
+    )
 
 
 @contextmanager
@@ -118,7 +120,11 @@ def decode(file: InputContainer, times: Sequence[float] = ()) -> Iterator[Timed]
             raise ValueError("it is cut short or damaged")
         for frame in packet.decode():
             if kind == "avi":  # it stores no times, only slots, and FFmpeg's guess is off
-                slot = slot + 1 if frame.dts is None else frame.dts - stream.codec_context.reorder_depth
+                slot = (
+                    slot + 1
+                    if frame.dts is None
+                    else frame.dts - stream.codec_context.reorder_depth
+                )
                 frame.pts = slot
             yield seconds(stream, frame.pts), frame
 
@@ -158,7 +164,9 @@ def showings(frames: Iterable[Timed]) -> Iterator[tuple[Timed, float]]:
         yield shown, time + float(last.duration * (last.time_base or 0))
 
 
-def rgb(frame: av.VideoFrame, scaler: VideoReformatter, size: tuple[int, int] | None = None) -> np.ndarray:
+def rgb(
+    frame: av.VideoFrame, scaler: VideoReformatter, size: tuple[int, int] | None = None
+) -> np.ndarray:
     """A frame as (H, W, 3) uint8, turned as its rotation tag asks. `size` is (H, W) once turned."""
     turns = round(frame.rotation / 90) % 4
     height, width = (size[::-1] if turns % 2 else size) if size else (None, None)

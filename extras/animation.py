@@ -38,7 +38,10 @@ def scene_frames(net: model.VJEPA, bodies: np.ndarray, title: str) -> list[Image
     curves, times = errors.mean(axis=(2, 3)), np.arange(CONTEXT, 16, TUBELET) + 1
     heat = ((errors - np.median(errors)) / (errors.max() - np.median(errors))).clip(0, 1) ** 2
     figure = Figure(figsize=(6.4, 5), dpi=90, layout="constrained")
-    canvas, (screens, plots) = FigureCanvasAgg(figure), figure.subplots(2, 2, height_ratios=[2.4, 1])
+    canvas, (screens, plots) = (
+        FigureCanvasAgg(figure),
+        figure.subplots(2, 2, height_ratios=[2.4, 1]),
+    )
     figure.suptitle(title)
     parts = []
     for i, (name, colour) in enumerate(COLOURS.items()):
@@ -46,9 +49,13 @@ def scene_frames(net: model.VJEPA, bodies: np.ndarray, title: str) -> list[Image
         glow = screens[i].imshow(np.zeros((1, 1, 4)), extent=(0, 1, 0, 1), interpolation="nearest")
         screens[i].set_title(name, color=colour)
         screens[i].set_axis_off()
-        plots[i].set(xlim=(0, 15.5), ylim=(0, 1.1 * curves.max()), xticks=[], yticks=[], ylabel="surprise")
+        plots[i].set(
+            xlim=(0, 15.5), ylim=(0, 1.1 * curves.max()), xticks=[], yticks=[], ylabel="surprise"
+        )
         plots[i].axvspan(0, CONTEXT - 0.5, color="0.92")
-        plots[i].text(CONTEXT / 2 - 0.25, curves.max() / 2, "the model\nsees this", ha="center", va="center")
+        plots[i].text(
+            CONTEXT / 2 - 0.25, curves.max() / 2, "the model\nsees this", ha="center", va="center"
+        )
         parts.append((picture, glow, *plots[i].plot([], [], "o-", color=colour, linewidth=2.5)))
 
     frames = []

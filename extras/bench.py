@@ -29,17 +29,20 @@ from PIL import Image
 from torch import Tensor
 from tqdm import trange
 
-import data
 import masks
 import model
 import surprise
 import train
-from data import BadInput, clips, own, printout, ranks
+from common import cli, distributed, tables
+from common.cli import BadInput
+from data import clips, own
 from data.benchmarks import SHORT
 from data.footage import Protocol
 from extras import peers
 
-Job = Callable[[int], tuple[Tensor, int]]  # from a round's number to its results, and how many units they are
+Job = Callable[
+    [int], tuple[Tensor, int]
+]  # from a round's number to its results, and how many units they are
 UNITS = {"video": "window", "quadruplet": "window", "train": "clip", "load": "clip"}
 TOLERANCE = {"video": 1e-4, "quadruplet": 1e-4, "train": 1e-2, "load": 0.05}
 mine: dict[str, Any] = {}  # in a contender's process: its job, and the arithmetic that it has done
@@ -49,7 +52,9 @@ def prepare(work: str, args: argparse.Namespace) -> None:
     """Random weights, in each contender's format, and videos of noise: no frame repeats by accident."""
     if work != "load":
         peers.write_weights(model.SIZES[args.size], args.resolution, args.folder)
-    a, b = default_rng(0).integers(256, size=(2, 49, args.resolution, args.resolution, 3), dtype=np.uint8)
+    a, b = default_rng(0).integers(
+        256, size=(2, 49, args.resolution, args.resolution, 3), dtype=np.uint8
+    )
     videos = {"video": [a[:16]], "quadruplet": [a, np.r_[a[:25], b[25:]], b, np.r_[b[:25], a[25:]]]}
     for i, frames in enumerate(videos.get(work, [])):
         (args.folder / f"video{i}").mkdir()
@@ -59,7 +64,10 @@ def prepare(work: str, args: argparse.Namespace) -> None:
 
 def scoring(who: str, args: argparse.Namespace, device: torch.device) -> Job:
     """A peer's loop costs the same for every window, so it is timed on one of them in each round."""
-    protocol, dtype = Protocol(1, 16, SHORT, args.stride, args.resolution), surprise.safe_dtype(device)
+    protocol, dtype = (
+        Protocol(1, 16, SHORT, args.stride, args.resolution),
+        surprise.safe_dtype(device),
+    )
     videos = own.videos(sorted(args.folder.glob("video?")))
     for video in videos:
         video.label["scene"] = "one scene"
@@ -119,7 +127,9 @@ def loading(who: str, args: argparse.Namespace, device: torch.device) -> Job:
 
     def job(turn: int) -> tuple[Tensor, int]:
         drawn = [clip(args.video, default_rng([turn, i])) for i in range(20)]
-        last = model.normalise(drawn[-1]) if who == "peekaboo" else drawn[-1]  # ours leaves it to the device
+        last = (
+            model.normalise(drawn[-1]) if who == "peekaboo" else drawn[-1]
+        )  # ours leaves it to the device
         return last.view(16, 2, 112, 2, 112, 3).mean(dim=(2, 4)), len(drawn)
 
     return job
@@ -141,25 +151,39 @@ def load_counted(folder: Path) -> model.VJEPA:
 
 
 def play(work: str, who: str, args: argparse.Namespace, turn: int) -> dict[str, Any]:
-    device = ranks.join()
+    device = distributed.join()
     if "job" not in mine:
         mine["job"] = {"train": training, "load": loading}.get(work, scoring)(who, args, device)
-    clock = time.process_time if work == "load" else time.perf_counter  # decord spreads over the cores
+    clock = (
+        time.process_time if work == "load" else time.perf_counter
+    )  # decord spreads over the cores
     mine["flop"], start = 0, clock()
     result, units = mine["job"](turn)
     result, seconds = result.detach().cpu().numpy(), clock() - start  # the copy waits for a GPU
-    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    memory = torch.cuda.max_memory_allocated() if device.type == "cuda" and work != "load" else memory
-    return {"result": result, "seconds": seconds / units, "rate": mine["flop"] / seconds, "memory": memory}
+    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    memory = (
+        torch.cuda.max_memory_allocated() if device.type == "cuda" and work != "load" else memory
+    )
+    return {
+        "result": result,
+        "seconds": seconds / units,
+        "rate": mine["flop"] / seconds,
+        "memory": memory,
+    }
 
 
 @torch.inference_mode()
 def matrix_rate(work: str) -> float:
     """The most FLOP a second that a large product reaches here, by either of torch's ways."""
-    device = ranks.join()
+    device = distributed.join()
     dtype = train.best_dtype(device) if work == "train" else surprise.safe_dtype(device)
     side = 2048 if device.type == "cpu" else 8192
-    layer, x = model.Linear(side, side, 0.02).to(device, dtype), torch.randn(side, side).to(device, dtype)
+    layer, x = (
+        model.Linear(side, side, 0.02).to(device, dtype),
+        torch.randn(side, side).to(device, dtype),
+    )
     seconds = []
     for product in [layer.forward, x.mm] * 10:
         start = time.perf_counter()
@@ -191,26 +215,32 @@ def contest(work: str, args: argparse.Namespace) -> None:
     for name in names:
         gap = max(np.abs(one[name]["result"] - one["peekaboo"]["result"]).mean() for one in rounds)
         if not gap < TOLERANCE[work] * (10 if torch.cuda.is_available() else 1):
-            raise BadInput(f"{work}: {name}'s results differ from ours by {gap:.2g}, so times mean nothing")
+            raise BadInput(
+                f"{work}: {name}'s results differ from ours by {gap:.2g}, so times mean nothing"
+            )
         seconds, rate = median(name, "seconds"), median(name, "rate")
         share = f"{rate / limit:.0%} of {limit / 1e9:,.0f} GFLOP/s" if rate else ""
         memory = f"{rounds[-1][name]['memory'] / 1e9:.1f}"
         rows.append([name, f"{seconds:.3g}", f"{seconds / ours:.2f}", memory, f"{gap:.1g}", share])
     head = [work, f"s a {UNITS[work]}", "ratio", "peak GB", "difference", "matrix rate"]
-    print(printout.table(head, rows), flush=True)
+    print(tables.table(head, rows), flush=True)
 
 
 def main() -> None:
-    parser = data.Parser(__doc__)
+    parser = cli.Parser(__doc__)
     add = parser.add_argument
     add("work", nargs="+", choices=UNITS)
     add("--official", type=Path, help="a checkout of github.com/facebookresearch/vjepa2")
     add("--video", type=Path, help="a file of a steady frame rate, to load clips from")
     add("--size", choices=["B", "L", "H"], help="default: L, but B to train on a CPU")
     add("--resolution", type=int, choices=range(32, 385, 16), default=224, metavar="PIXELS")
-    add("--stride", type=data.whole(1), default=2, help="between a quadruplet's windows")
-    add("--batch", type=data.whole(1, 24), help="clips in a training step (default: 2, or 8 on a GPU)")
-    add("--rounds", type=data.whole(1), default=3)
+    add("--stride", type=cli.whole(1), default=2, help="between a quadruplet's windows")
+    add(
+        "--batch",
+        type=cli.whole(1, 24),
+        help="clips in a training step (default: 2, or 8 on a GPU)",
+    )
+    add("--rounds", type=cli.whole(1), default=3)
     args = parser.parse_args()
     if args.official and not (args.official / "src/models/predictor.py").exists():
         raise BadInput(f"{args.official}: not a checkout of vjepa2; give its top folder")
@@ -224,4 +254,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    data.run(main)
+    cli.run(main)

@@ -15,9 +15,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-import data
 import model
-from data import BadInput, optional
+from common import cli
+from common.cli import BadInput, optional
 
 Weights = dict[str, Tensor]
 SUFFIX = r"\.(pt|pth|pth\.tar|safetensors)$"
@@ -151,7 +151,9 @@ def read(source: str) -> tuple[dict[str, Weights], dict[str, int]]:
     if not path.exists():
         if re.search(SUFFIX, source):
             raise BadInput(f"{source}: no such file; check the path")
-        path = from_hub(source, "original/model.pth", "model.safetensors")  # the first has both encoders
+        path = from_hub(
+            source, "original/model.pth", "model.safetensors"
+        )  # the first has both encoders
     if path.match("original/model.pth") and (path.parents[1] / "config.json").exists():
         path = path.parents[1]  # which states the resolution
     if path.is_file() and path.suffix != ".safetensors":
@@ -169,7 +171,7 @@ def read(source: str) -> tuple[dict[str, Weights], dict[str, int]]:
 
 
 def main() -> None:
-    parser = data.Parser(__doc__)
+    parser = cli.Parser(__doc__)
     parser.add_argument("source", help="a Hugging Face name, its folder, or an official file")
     parser.add_argument("--out", type=Path, help="a folder for checkpoint.pt (default: runs/NAME)")
     args = parser.parse_args()
@@ -190,4 +192,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    data.run(main)
+    cli.run(main)

@@ -16,10 +16,10 @@ from typing import Any
 
 import matplotlib
 
-import data
 import stats
-from data import BadInput, scores
-from data.scores import Pairs
+from common import cli, scores
+from common.cli import BadInput
+from common.scores import Pairs
 from extras.paper_figures import GREYS, Models, Scored, from_scores
 from extras.training_figures import four_masks, training_curves
 from stats import Result
@@ -52,12 +52,16 @@ def gather(loose: list[str], named: list[list[str]]) -> dict[str, Models]:
         models, protocol = sets[dataset], {**lines[0].get("settings", {}), "weights": None}
         if "overall" not in pairs.subsets():
             raise BadInput(f"{path}: is a perturbation test, which stats.py draws; leave it out")
-        if not label:  # only untrained networks, scored alike, can be taken for seeds of one another
+        if (
+            not label
+        ):  # only untrained networks, scored alike, can be taken for seeds of one another
             label = str(pairs.labels[0].get("model", Path(path).stem))
             alike = protocols.setdefault((dataset, label), protocol) == protocol
             label = path if label in models and not (label == "untrained" and alike) else label
         if models[label] and pairs.contexts != models[label][0].contexts:
-            raise BadInput(f"{path}: has other contexts than the rest of {label}; give it its own --model")
+            raise BadInput(
+                f"{path}: has other contexts than the rest of {label}; give it its own --model"
+            )
         models[label].append(pairs)
     return {dataset: on_shared_pairs(dataset, models) for dataset, models in sets.items()}
 
@@ -68,7 +72,9 @@ def on_shared_pairs(dataset: str, models: dict[str, list[Pairs]]) -> Models:
     if not (shared := set.intersection(*(pairs.videos for pairs in files))):
         raise BadInput(f"the files of {dataset} have no pair in common; draw them apart")
     if any(pairs.videos != shared for pairs in files):
-        print(f"The files of {dataset} differ: only the {len(shared):,} pairs in all of them are drawn.")
+        print(
+            f"The files of {dataset} differ: only the {len(shared):,} pairs in all of them are drawn."
+        )
 
     def scored(pairs: Pairs) -> Scored:
         pairs = pairs.only(shared).labelled_like(files[0].only(shared))
@@ -78,16 +84,25 @@ def on_shared_pairs(dataset: str, models: dict[str, list[Pairs]]) -> Models:
 
 
 def main() -> None:
-    parser = data.Parser(__doc__)
+    parser = cli.Parser(__doc__)
     add = parser.add_argument
     add("scores", nargs="*", help="scores files")
-    add("--model", nargs="+", action="append", default=[], metavar=("NAME", "SCORES"), help="its files")
+    add(
+        "--model",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("NAME", "SCORES"),
+        help="its files",
+    )
     add("--log", type=Path, help="a run's log.jsonl, to draw as training.png")
     add("--animate", type=Path, metavar="CHECKPOINT", help="a toy model, to draw as surprise.gif")
     add("--masks", action="store_true", help="draw the four kinds of mask, as masks.png")
     add("--out", type=Path, help="a folder (default: figures/ beside the first input)")
     args = parser.parse_args()
-    loose = [path for path in args.scores if Path(path).name != "log.jsonl"]  # so that *.jsonl works
+    loose = [
+        path for path in args.scores if Path(path).name != "log.jsonl"
+    ]  # so that *.jsonl works
     args.log = args.log or next((Path(path) for path in args.scores if path not in loose), None)
     sets = gather(loose, args.model)
     inputs = [*loose, *(words[1] for words in args.model), *filter(None, [args.log, args.animate])]
@@ -108,4 +123,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    data.run(main)
+    cli.run(main)

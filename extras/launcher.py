@@ -15,4 +15,6 @@ def main() -> None:
         print(f"usage: peekaboo {{{','.join(STAGES + EXTRAS)}}} ...; each has a --help")
         sys.exit(name not in ("-h", "--help"))
     sys.path.insert(0, str(HOME))  # so that a plain `import model` finds ours
-    runpy.run_path(str(HOME / ("extras" if name in EXTRAS else "") / f"{name}.py"), run_name="__main__")
+    runpy.run_path(
+        str(HOME / ("extras" if name in EXTRAS else "") / f"{name}.py"), run_name="__main__"
+    )

@@ -23,14 +23,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import trange
 
-import data
 import model
 import train as vjepa
-from data import BadInput, datasets, episodes, latents, naming, ranks, scoring
+from common import cli, distributed, latents
+from common.cli import BadInput
+from common.scores import Line
+from data import datasets, episodes, naming, scoring
 from data.episodes import Episode
 from data.footage import Video
 from data.report import report
-from data.scores import Line
 from extras import lewm_files
 
 SKIP = 5  # steps of the simulator from one frame to the next; their actions are taken together
@@ -211,9 +212,13 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     path = Path(args.checkpoint, "lewm.pt")
     settings = {**asdict(net.config), **asdict(recipe), "seed": args.seed, "data": pools.name}
     first, saved_at = lewm_files.resume(path, settings, net, optimizer), time.monotonic()
-    schedule = vjepa.Recipe(recipe.steps, warmup=0.01, stretch=1, start_lr=0, peak_lr=recipe.lr, final_lr=0)
-    half = vjepa.best_dtype(device) == torch.bfloat16
-    for step in (bar := trange(first, recipe.steps, initial=first, total=recipe.steps, unit="step")):
+    schedule = vjepa.Recipe(
+        recipe.steps, warmup=0.01, stretch=1, start_lr=0, peak_lr=recipe.lr, final_lr=0
+    )
+    half = (getattr(torch, args.dtype) if args.dtype else vjepa.best_dtype(device)) == torch.bfloat16
+    for step in (
+        bar := trange(first, recipe.steps, initial=first, total=recipe.steps, unit="step")
+    ):
         rng = np.random.default_rng([args.seed, step])
         torch.manual_seed(rng.integers(2**31))
         drawn = pools.draw(step, span + 1, recipe.batch, rng)
@@ -263,7 +268,9 @@ def surprise(net: LeWM, episode: Episode) -> Line:
 
 def load(args: argparse.Namespace, device: torch.device) -> tuple[LeWM, LeWM, Path]:
     """The model, its untrained twin, and the folder for their results."""
-    config, weights, folder = lewm_files.read(args.checkpoint, args.actions or args.data, bool(args.actions))
+    config, weights, folder = lewm_files.read(
+        args.checkpoint, args.actions or args.data, bool(args.actions)
+    )
     torch.manual_seed(args.untrained or 0)
     net, twin = LeWM(Config(**config)), LeWM(Config(**config))
     with model.strictly(args.checkpoint):
@@ -278,12 +285,17 @@ def write_latents(args: argparse.Namespace, device: torch.device) -> None:
 
     def rows(episode: Episode) -> latents.Latents:
         frames = episode.pixels(net.config.resolution)
-        z = {"z": encode(net, frames).cpu().numpy(), "untrained": encode(twin, frames).cpu().numpy()}
+        z = {
+            "z": encode(net, frames).cpu().numpy(),
+            "untrained": encode(twin, frames).cpu().numpy(),
+        }
         return z | {"episode": np.full(episode.length, episode.number)} | episode.quantities()
 
     found = episodes.listed(args.data)[: args.episodes or 1000]
     jobs = [partial(rows, episode) for episode in found]
-    latents.write(out, latents.collect(jobs, out.parent, (model.fingerprint(net), episodes.name(found))))
+    latents.write(
+        out, latents.collect(jobs, out.parent, (model.fingerprint(net), episodes.name(found)))
+    )
     print(f"Now: python probe.py --latents {out}")
 
 
@@ -291,7 +303,10 @@ def write_scores(args: argparse.Namespace, device: torch.device) -> None:
     net, twin, folder = load(args, device)
     net, name = (net, str(folder)) if args.untrained is None else (twin, "untrained")
     videos = datasets.episode_videos(args.data, SKIP * net.config.history + 1, args.episodes)
-    words = [naming.stem(args.data), *([] if args.untrained is None else [f"untrained{args.untrained}"])]
+    words = [
+        naming.stem(args.data),
+        *([] if args.untrained is None else [f"untrained{args.untrained}"]),
+    ]
     out = args.out or folder / f"{'-'.join(words)}.jsonl"
 
     def score(some: list[Video], progress: object) -> list[Line]:
@@ -301,25 +316,37 @@ def write_scores(args: argparse.Namespace, device: torch.device) -> None:
 
 
 def main() -> None:
-    parser = data.Parser(__doc__)
-    add, commands = parser.add_argument, {"train": train, "latents": write_latents, "surprise": write_scores}
+    parser = cli.Parser(__doc__)
+    add, commands = (
+        parser.add_argument,
+        {"train": train, "latents": write_latents, "surprise": write_scores},
+    )
     add("command", choices=commands)
     add("--data", type=Path, required=True, help="an HDF5 file of episodes")
-    add("--checkpoint", required=True, help="a run's folder; or released weights, by hub name or path")
-    add("--episodes", type=data.whole(1), help="default: all to train, 1000 for latents, 100 to score")
+    add(
+        "--checkpoint",
+        required=True,
+        help="a run's folder; or released weights, by hub name or path",
+    )
+    add(
+        "--episodes",
+        type=cli.whole(1),
+        help="default: all to train, 1000 for latents, 100 to score",
+    )
     add = parser.add_argument_group("train").add_argument
     add("--size", choices=SIZES, default="paper", help="small is for a CPU")
-    add("--steps", type=data.whole(1))
-    add("--seed", type=data.whole(0), default=0)
+    add("--steps", type=cli.whole(1))
+    add("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where it is native")
+    add("--seed", type=cli.whole(0), default=0)
     add = parser.add_argument_group("latents and surprise").add_argument
     add("--out", type=Path, help="the file to write (default: beside the checkpoint)")
-    add("--untrained", type=data.whole(0), metavar="SEED", help="score fresh weights, as a control")
+    add("--untrained", type=cli.whole(0), metavar="SEED", help="score fresh weights, as a control")
     add("--actions", type=Path, help="the episodes that others' weights were trained on")
     args = parser.parse_args()
-    if args.command == "train" and (args.out or ranks.COUNT > 1):
+    if args.command == "train" and (args.out or distributed.COUNT > 1):
         parser.error("training takes one process, and writes into --checkpoint")
-    commands[args.command](args, ranks.join())
+    commands[args.command](args, distributed.join())
 
 
 if __name__ == "__main__":
-    data.run(main)
+    cli.run(main)

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import model
-from data import BadInput, differences, episodes
+from common.cli import BadInput
+from common.files import differences
+from data import episodes
 from extras.convert import Weights, from_hub, fuse_qkv, read_official, renamed
 
 FORMAT = "lewm 1"
@@ -61,14 +63,18 @@ def action_statistics(actions: list[np.ndarray]) -> tuple[Tensor, Tensor]:
 
 def save(path: Path, settings: dict[str, Any], net: Any, optimizer: Optimizer, step: int) -> None:
     books = {"settings": settings, "step": step, "optimizer": optimizer.state_dict()}
-    model.write({"format": FORMAT, "config": asdict(net.config), "weights": net.state_dict(), **books}, path)
+    model.write(
+        {"format": FORMAT, "config": asdict(net.config), "weights": net.state_dict(), **books}, path
+    )
 
 
 def resume(path: Path, settings: dict[str, Any], net: nn.Module, optimizer: Optimizer) -> int:
     """Go on from a checkpoint, if there is one, and say at which step."""
     if not path.exists():
         return 0
-    saved: dict[str, Any] = copy.deepcopy(read_official(path))  # let go of the file, which is mapped
+    saved: dict[str, Any] = copy.deepcopy(
+        read_official(path)
+    )  # let go of the file, which is mapped
     if changed := differences(saved.get("settings", {}), settings):
         raise BadInput(f"{path}: holds another run ({changed}); use another --checkpoint")
     net.load_state_dict(saved["weights"])
@@ -81,7 +87,9 @@ def read(source: str, data: Path, trained_on_it: bool) -> tuple[dict[str, int], 
     path, hub = Path(source), False
     if not path.exists():
         if not re.fullmatch(r"[\w-]+/[\w.-]+", source) or path.parent.exists():
-            raise BadInput(f"{source}: no such checkpoint; `python -m extras.lewm train` writes one")
+            raise BadInput(
+                f"{source}: no such checkpoint; `python -m extras.lewm train` writes one"
+            )
         path, hub = from_hub(source, "weights.pt"), True
     if path.is_dir():
         path /= "weights.pt" if (path / "weights.pt").exists() else "lewm.pt"
@@ -105,7 +113,9 @@ def from_release(released: Weights, stated: Path) -> tuple[dict[str, int], Weigh
     weights["encoder.embed.weight"] = weights["encoder.embed.weight"].movedim(1, -1).flatten(1)
     weights["action_encoder.0.weight"] = weights["action_encoder.0.weight"].squeeze(-1)
     inner = weights["predictor.blocks.0.out.0.weight"].shape[1]
-    heads = json.loads(stated.read_bytes())["predictor"]["heads"] if stated.exists() else inner // 64
+    heads = (
+        json.loads(stated.read_bytes())["predictor"]["heads"] if stated.exists() else inner // 64
+    )
     config = dict(
         actions=weights["action_encoder.0.weight"].shape[1] // 5,
         resolution=patch * math.isqrt(weights["encoder.positions"].shape[1] - 1),

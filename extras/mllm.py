@@ -21,18 +21,23 @@ from typing import Any
 from numpy.random import default_rng
 from PIL import Image
 
-import data
-from data import BadInput, datasets, naming, optional, ranks, scoring
+from common import cli, distributed
+from common.cli import BadInput, optional
+from common.scores import Line
+from data import datasets, naming, scoring
 from data.footage import Protocol, Video
 from data.report import report
-from data.scores import Line
 
 QUESTION = (  # the paper's prompt, word for word, from after the two videos (its section 1.7)
     ". You are seeing a pair of videos, Video 1 and Video 2. They were both generated in a simulator, so "
     "ignore the quality of the videos. Exactly one of the two videos has an event which breaks the laws of "
     "physics. Given how objects behave on Earth, which one is it ? End your answer with the video name."
 )
-SKIPS = {"intphys": (5, 2), "grasp": (10, 10), "inflevel": (20, 30)}  # Table S3: for Qwen, and for Gemini
+SKIPS = {
+    "intphys": (5, 2),
+    "grasp": (10, 10),
+    "inflevel": (20, 30),
+}  # Table S3: for Qwen, and for Gemini
 NAMED = re.compile(r"video[\s_*#]*([12])(?!\d)", re.IGNORECASE)
 MOST_FRAMES = 1000  # of one video, in one request
 
@@ -55,7 +60,9 @@ def images(video: Video, protocol: Protocol) -> list[dict[str, Any]]:
     for _, picture in video.pictures(protocol):
         if len(parts) == MOST_FRAMES:
             raise BadInput(f"{video}: gives over {MOST_FRAMES:,} frames; use a larger --skip")
-        Image.fromarray(picture.round().astype("uint8")).save(file := io.BytesIO(), "JPEG", quality=95)
+        Image.fromarray(picture.round().astype("uint8")).save(
+            file := io.BytesIO(), "JPEG", quality=95
+        )
         url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
         parts.append({"type": "image_url", "image_url": {"url": url}})
     return parts
@@ -72,8 +79,12 @@ def verdict(choice: Any) -> tuple[str, int | None, float | None]:
     for token in getattr(getattr(choice, "logprobs", None), "content", None) or []:
         before, said = len(NAMED.findall(said)), said + token.token
         if len(NAMED.findall(said)) > before:  # this token completes a name
-            options = {option.token: option.logprob for option in [token, *(token.top_logprobs or [])]}
-            chances = {n: sum(math.exp(p) for t, p in options.items() if t.strip() == n) for n in "12"}
+            options = {
+                option.token: option.logprob for option in [token, *(token.top_logprobs or [])]
+            }
+            chances = {
+                n: sum(math.exp(p) for t, p in options.items() if t.strip() == n) for n in "12"
+            }
     total = sum(chances.values())
     return answer, int(names[-1]), chances["1"] / total if total else None
 
@@ -106,7 +117,9 @@ def judge(
 def connect(args: argparse.Namespace) -> Callable[[list[Any]], Any]:
     """A function from a message to the model's reply. The library retries what is worth retrying."""
     openai, key = optional("openai", "mllm"), os.environ.get("OPENAI_API_KEY", "").strip()
-    client = openai.OpenAI(base_url=args.url, api_key=key or "none", timeout=args.timeout, max_retries=4)
+    client = openai.OpenAI(
+        base_url=args.url, api_key=key or "none", timeout=args.timeout, max_retries=4
+    )
     extras = {"logprobs": True, "top_logprobs": 5}
 
     def ask(content: list[Any]) -> Any:
@@ -138,14 +151,16 @@ def connect(args: argparse.Namespace) -> Callable[[list[Any]], Any]:
 
 def main() -> None:
     args = parse()
-    ranks.join()
+    distributed.join()
     ask, videos = connect(args), datasets.videos(args)
     pairs = defaultdict(list)
     for video in videos:
         if "pair" not in video.label:
             raise BadInput(f"{video}: has no partner to be judged against; --data needs pairs")
         pairs[video.label["pair"]].append(video)
-    out = args.out or Path("runs", re.sub(r"[^\w.-]+", "-", args.model), naming.scores(args, videos))
+    out = args.out or Path(
+        "runs", re.sub(r"[^\w.-]+", "-", args.model), naming.scores(args, videos)
+    )
     name = datasets.named(args)
     args.skip = args.skip or SKIPS.get(name or "", (None, None))["gemini" in args.model.lower()]
     protocol = datasets.protocol(args, resolution=224, fps=3)
@@ -155,24 +170,31 @@ def main() -> None:
         return [lines[video] for video in missing]
 
     def announce(requests: int) -> None:
-        ranks.say(f"Sending {data.counted(requests, 'request')} to {args.model}, into {out}")
+        distributed.say(f"Sending {cli.counted(requests, 'request')} to {args.model}, into {out}")
 
-    settings = {"weights": args.model, "data": name, "seed": args.seed, "max_tokens": args.max_tokens}
+    settings = {
+        "weights": args.model,
+        "data": name,
+        "seed": args.seed,
+        "max_tokens": args.max_tokens,
+    }
     settings |= {"skip": protocol.skip, "resolution": protocol.resolution}
     lines = scoring.fill(out, videos, args.model, settings, score, unit="pair", announce=announce)
     report(out, videos, lines)
     refused = {line["pair"] for line in lines if "refused" in line.get("tags", [])}
-    ranks.say(f"Refused: {len(refused):,} of {len(pairs):,} pairs ({len(refused) / len(pairs):.1%})")
+    distributed.say(
+        f"Refused: {len(refused):,} of {len(pairs):,} pairs ({len(refused) / len(pairs):.1%})"
+    )
 
 
 def parse() -> argparse.Namespace:
-    parser = data.Parser(__doc__)
+    parser = cli.Parser(__doc__)
     add = parser.add_argument
     add("--url", required=True, help="the endpoint, up to /chat/completions")
     add("--model", required=True, help="its name there")
     add("--out", type=Path, help="the scores file (default: in runs/MODEL)")
-    add("--seed", type=data.whole(0), default=0, help="for the order of each pair's videos")
-    add("--max-tokens", type=data.whole(1), default=2048, help="the longest answer")
+    add("--seed", type=cli.whole(0), default=0, help="for the order of each pair's videos")
+    add("--max-tokens", type=cli.whole(1), default=2048, help="the longest answer")
     add("--timeout", type=float, default=600, help="seconds to wait for one")
     datasets.add_flags(parser, windows=False)
     args = parser.parse_args()
@@ -182,4 +204,4 @@ def parse() -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    data.run(main)
+    cli.run(main)

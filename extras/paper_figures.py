@@ -14,8 +14,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from data import printout
-from data.scores import AVG, IMPOSSIBLE, LOWEST, MAX, POSSIBLE, Pairs
+from common import tables
+from common.scores import AVG, IMPOSSIBLE, LOWEST, MAX, POSSIBLE, Pairs
 from stats import Result
 
 GREYS = {"untrained": "0.7", "copy": "0.4", "people (test set)": "0.4"}
@@ -46,7 +46,7 @@ def main_rows(models: Models) -> list[str]:
     """Overall and each property, undivided by tags."""
     first = next(iter(models.values()))[0]
     tags = tuple({f", {tag}" for label in first.pairs.labels for tag in label.get("tags", [])})
-    return [name for name in printout.main_rows([first.rows]) if not name.endswith(tags)]
+    return [name for name in tables.main_rows([first.rows]) if not name.endswith(tags)]
 
 
 def colour(label: str, index: int) -> str:
@@ -60,7 +60,9 @@ def bars(plot: Axes, series: dict[str, dict[str, Bar]], numbers: bool = True) ->
     for i, (label, row) in enumerate(series.items()):
         x = np.array([categories.index(category) for category in row]) - 0.4 + (i + 0.5) * width
         value, low, high = np.array(list(row.values())).reshape(-1, 3).T
-        drawn = plot.bar(x, value, width * 0.92, yerr=[value - low, high - value], color=colour(label, i))
+        drawn = plot.bar(
+            x, value, width * 0.92, yerr=[value - low, high - value], color=colour(label, i)
+        )
         if numbers:
             plot.bar_label(drawn, fmt="%.0f", fontsize=10, padding=1)
     plot.set_xticks(range(len(categories)), [textwrap.fill(name, 12) for name in categories])
@@ -74,7 +76,9 @@ def legend(figure: Figure, labels: list[str]) -> Figure:
 
 def accuracy_bars(series: dict[str, dict[str, Bar]], title: str) -> Figure:
     count = sum(map(len, series.values()))
-    figure = Figure(figsize=(min(max(7, 2 + 0.4 * count, 1.25 * max(map(len, series.values()))), 14), 4.5))
+    figure = Figure(
+        figsize=(min(max(7, 2 + 0.4 * count, 1.25 * max(map(len, series.values()))), 14), 4.5)
+    )
     plot = figure.subplots()
     bars(plot, series, numbers=count <= 40)
     plot.axhline(50, color="k", linestyle="--", linewidth=1)
@@ -123,7 +127,9 @@ def figure_2a(dataset: str, models: Models) -> Figure:
 def figure_3(dataset: str, models: Models) -> Figure:
     """Each model on each property: for an ablation, pass its variants as the models."""
     rows = main_rows(models)
-    return accuracy_bars({m: {row: headline(models[m], row) for row in rows} for m in models}, dataset)
+    return accuracy_bars(
+        {m: {row: headline(models[m], row) for row in rows} for m in models}, dataset
+    )
 
 
 def figure_s1(dataset: str, models: Models) -> Figure:
@@ -135,10 +141,14 @@ def figure_s1(dataset: str, models: Models) -> Figure:
         values = pairs.values[np.concatenate(subsets[name]), :, :, LOWEST]
         left.hist(values[:, IMPOSSIBLE, AVG] - values[:, POSSIBLE, AVG], bins=25, color="0.5")
         left.axvline(0, color="k", linestyle="--", linewidth=1)
-        left.set_title(f"{name}: {printout.test(rows[name]['avg']['relative_surprise'])}", fontsize=11)
+        left.set_title(
+            f"{name}: {tables.test(rows[name]['avg']['relative_surprise'])}", fontsize=11
+        )
         for side in (POSSIBLE, IMPOSSIBLE):
-            right.hist(values[:, side, MAX], np.histogram_bin_edges(values[..., MAX], 25), alpha=0.7)
-        right.set_title(printout.test(rows[name]["max"]["single_videos"]), fontsize=11)
+            right.hist(
+                values[:, side, MAX], np.histogram_bin_edges(values[..., MAX], 25), alpha=0.7
+            )
+        right.set_title(tables.test(rows[name]["max"]["single_videos"]), fontsize=11)
     left.set_xlabel("Avg surprise, impossible minus possible")
     right.set_xlabel("Max surprise of single videos")
     figure.suptitle(f"{label} on {dataset}")
@@ -152,7 +162,9 @@ def figure_s4(dataset: str, models: Models) -> Figure:
     for name, plot in zip(names, plots):
         for i, (label, seeds) in enumerate(models.items()):
             contexts = seeds[0].pairs.contexts
-            means = [np.mean([seed.rows[name]["by_context"][c] for seed in seeds]) for c in contexts]
+            means = [
+                np.mean([seed.rows[name]["by_context"][c] for seed in seeds]) for c in contexts
+            ]
             plot.plot(contexts, means, "o-", color=colour(label, i), clip_on=False)
             plot.set_xticks(sorted({*contexts, *(plot.get_xticks() if i else [])}))
         plot.axhline(50, color="k", linestyle="--", linewidth=1)
@@ -183,7 +195,10 @@ def leaderboard_errors(scored: Scored, row: str, how: int) -> dict[str, float]:
     _, scene = np.unique(scored.pairs.column("scene")[members], return_inverse=True)
     margin = np.bincount(scene, impossible) - np.bincount(scene, possible)
     auroc = scored.rows[row][["avg", "max"][how]]["auroc"]["value"]
-    return {"relative": 100 * float(np.mean((margin < 0) + 0.5 * (margin == 0))), "absolute": 100 - auroc}
+    return {
+        "relative": 100 * float(np.mean((margin < 0) + 0.5 * (margin == 0))),
+        "absolute": 100 - auroc,
+    }
 
 
 def figure_2b(models: Models, out: Path) -> Figure:
@@ -203,8 +218,10 @@ def figure_2b(models: Models, out: Path) -> Figure:
     (out / "2b.json").write_text(json.dumps(errors | {"note": note}, indent=1))
     figure = Figure(figsize=(13, 4.8))
     for plot, (kind, series) in zip(figure.subplots(1, 2, sharey=True), errors.items()):
-        body = [[label, *(f"{value:.1f}" for value in row.values())] for label, row in series.items()]
-        print(printout.table([f"{kind} error, %", *series["people (test set)"]], body))
+        body = [
+            [label, *(f"{value:.1f}" for value in row.values())] for label, row in series.items()
+        ]
+        print(tables.table([f"{kind} error, %", *series["people (test set)"]], body))
         bars(
             plot,
             {m: {name: (v, v, v) for name, v in row.items()} for m, row in series.items()},

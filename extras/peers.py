@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 import masks
 import model
-from data import clips, optional
+from common.cli import optional
+from data import clips
 from data.benchmarks import SHORT
 from extras import convert
 
@@ -26,7 +27,9 @@ def write_weights(size: model.Config, resolution: int, folder: Path) -> None:
     """A random V-JEPA 2, the architecture that all three can run, in the format of each."""
     transformers = optional("transformers", "bench")
     torch.manual_seed(0)
-    shape = dict(hidden_size=size.width, num_hidden_layers=size.depth, num_attention_heads=size.heads)
+    shape = dict(
+        hidden_size=size.width, num_hidden_layers=size.depth, num_attention_heads=size.heads
+    )
     config = transformers.VJEPA2Config(crop_size=resolution, frames_per_clip=16, **shape)
     transformers.VJEPA2Model(config).save_pretrained(folder)
     weights, hints = convert.read(str(folder))
@@ -90,20 +93,28 @@ def error(prediction: Tensor, targets: Tensor, mask: masks.Mask) -> Tensor:
 def surprise(peer: Any, dtype: torch.dtype, window: Tensor) -> Tensor:
     """For every context: encode the whole window, encode the context, predict."""
     videos, side = model.normalise(window), window.shape[2] // 16
-    futures = [masks.future(masks.Grid(8, side, side), context).to(window.device) for context in SHORT]
+    futures = [
+        masks.future(masks.Grid(8, side, side), context).to(window.device) for context in SHORT
+    ]
     with torch.autocast(window.device.type, dtype, enabled=dtype != torch.float32):
-        errors = [error(peer.predict(videos, mask, 0), peer.targets(videos), mask) for mask in futures]
+        errors = [
+            error(peer.predict(videos, mask, 0), peer.targets(videos), mask) for mask in futures
+        ]
     return torch.stack(errors)
 
 
 def trainer(peer: Any, dtype: torch.dtype) -> Callable[[Tensor, list[masks.Mask]], Tensor]:
-    optimizer = torch.optim.AdamW([p for p in peer.parameters() if p.requires_grad], 2e-4, weight_decay=0.04)
+    optimizer = torch.optim.AdamW(
+        [p for p in peer.parameters() if p.requires_grad], 2e-4, weight_decay=0.04
+    )
 
     def step(videos: Tensor, drawn: list[masks.Mask]) -> Tensor:
         videos = model.normalise(videos)
         with torch.autocast(videos.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
             targets = peer.targets(videos)
-            errors = [error(peer.predict(videos, mask, i), targets, mask) for i, mask in enumerate(drawn)]
+            errors = [
+                error(peer.predict(videos, mask, i), targets, mask) for i, mask in enumerate(drawn)
+            ]
         loss = torch.stack(errors).mean()
         loss.backward()
         optimizer.step()

@@ -18,8 +18,10 @@ import numpy as np
 from numpy.random import Generator, default_rng
 from tqdm import tqdm
 
-import data
-from data import BadInput, episodes, optional
+from common import cli
+from common.cli import BadInput, optional
+from common.files import differences
+from data import episodes
 
 Row = dict[str, np.ndarray]
 FULL = 224  # at this resolution the pixels are those of the released data
@@ -65,7 +67,10 @@ class TwoRoom:
         self.env.variation_space["agent"]["color"].set_value(np.array([0, 0, 255], np.uint8))
 
     def physical(self, rng: Generator) -> None:
-        x, y = 112 + rng.choice([-1, 1]) * rng.uniform(13, 91), rng.uniform(21, 203)  # not in a wall
+        x, y = (
+            112 + rng.choice([-1, 1]) * rng.uniform(13, 91),
+            rng.uniform(21, 203),
+        )  # not in a wall
         self.env.agent_position = self.env.agent_position.new_tensor([x, y])
 
 
@@ -99,7 +104,9 @@ class PushT:
         self.env.variation_space["block"]["color"].set_value(np.array([220, 40, 40], np.uint8))
 
     def physical(self, rng: Generator) -> None:
-        self.env._set_state([*rng.uniform(50, 450, 2), *rng.uniform(100, 400, 2), *self.state()["state"][4:]])
+        self.env._set_state(
+            [*rng.uniform(50, 450, 2), *rng.uniform(100, 400, 2), *self.state()["state"][4:]]
+        )
 
 
 class Reacher:
@@ -135,7 +142,9 @@ class Reacher:
         self.physics.named.model.mat_rgba["self"] = [0.2, 0.9, 0.3, 1]
 
     def physical(self, rng: Generator) -> None:
-        self.env.set_state(rng.uniform(-1, 1, 2) * np.radians([180, 160]), self.physics.data.qvel.copy())
+        self.env.set_state(
+            rng.uniform(-1, 1, 2) * np.radians([180, 160]), self.physics.data.qvel.copy()
+        )
 
 
 class Cube:
@@ -145,7 +154,10 @@ class Cube:
 
     def __init__(self, side: int) -> None:
         options = dict(mode="data_collection", visualize_info=False, terminate_at_goal=False)
-        self.env, self.side = simulator("ogbench.cube_env").CubeEnv(height=side, width=side, **options), side
+        self.env, self.side = (
+            simulator("ogbench.cube_env").CubeEnv(height=side, width=side, **options),
+            side,
+        )
         oracles = optional("ogbench.manipspace.oracles.plan.cube_plan", "record")
         self.expert = oracles.CubePlanOracle(env=self.env, noise=0.1, noise_smoothing=0.5)
 
@@ -193,7 +205,12 @@ def simplify(model: Any, side: int) -> None:
 
 
 World = TwoRoom | PushT | Reacher | Cube
-WORLDS: dict[str, type[World]] = {"tworoom": TwoRoom, "pusht": PushT, "reacher": Reacher, "cube": Cube}
+WORLDS: dict[str, type[World]] = {
+    "tworoom": TwoRoom,
+    "pusht": PushT,
+    "reacher": Reacher,
+    "cube": Cube,
+}
 
 
 def episode(world: World, rng: Generator, steps: int, may_end: bool) -> list[Row]:
@@ -201,7 +218,9 @@ def episode(world: World, rng: Generator, steps: int, may_end: bool) -> list[Row
     rows: list[Row] = []
     ended = False
     while len(rows) <= steps:
-        rows.append(world.state() | {"pixels": world.render(), "action": world.policy(rng).astype("f4")})
+        rows.append(
+            world.state() | {"pixels": world.render(), "action": world.policy(rng).astype("f4")}
+        )
         if ended and may_end:
             break
         ended = world.step(rows[-1]["action"])
@@ -221,7 +240,9 @@ def trial(world: World, seed: list[int]) -> list[list[Row]]:
                 perturb(rng)
             if step >= CHANGE:
                 rows.append(now | world.state() | {"pixels": world.render()})
-    return [[row | {"perturbation": np.array(i)} for row in rows] for i, rows in enumerate(versions)]
+    return [
+        [row | {"perturbation": np.array(i)} for row in rows] for i, rows in enumerate(versions)
+    ]
 
 
 def append(file: Any, recorded: list[list[Row]], side: int) -> None:
@@ -246,8 +267,13 @@ def append(file: Any, recorded: list[list[Row]], side: int) -> None:
 
 
 def record(args: argparse.Namespace, file: Any) -> None:
-    settings = {"world": args.world, "test": args.test, "seed": args.seed, "resolution": args.resolution}
-    if len(file) and (changed := data.differences(dict(file.attrs), settings)):
+    settings = {
+        "world": args.world,
+        "test": args.test,
+        "seed": args.seed,
+        "resolution": args.resolution,
+    }
+    if len(file) and (changed := differences(dict(file.attrs), settings)):
         raise BadInput(f"{args.out}: holds other episodes ({changed}); use another --out")
     file.attrs.update(settings)
     done = len(file.get("ep_len", [])) // (3 if args.test else 1)
@@ -256,18 +282,22 @@ def record(args: argparse.Namespace, file: Any) -> None:
     world = WORLDS[args.world](args.resolution)
     for i in tqdm(range(done, args.episodes), initial=done, total=args.episodes, unit="episode"):
         seed = [args.seed, args.test, i]
-        new = trial(world, seed) if args.test else [episode(world, default_rng(seed), world.steps, True)]
+        new = (
+            trial(world, seed)
+            if args.test
+            else [episode(world, default_rng(seed), world.steps, True)]
+        )
         append(file, new, args.resolution)
 
 
 def main() -> None:
-    parser = data.Parser(__doc__)
+    parser = cli.Parser(__doc__)
     add = parser.add_argument
     add("world", choices=WORLDS)
-    add("--episodes", type=data.whole(1), default=100, help="with --test, this many of each kind")
+    add("--episodes", type=cli.whole(1), default=100, help="with --test, this many of each kind")
     add("--test", action="store_true", help="record the surprise test")
-    add("--resolution", type=data.whole(16, FULL), default=FULL, help="below 224, without shadows")
-    add("--seed", type=data.whole(0), default=0)
+    add("--resolution", type=cli.whole(16, FULL), default=FULL, help="below 224, without shadows")
+    add("--seed", type=cli.whole(0), default=0)
     add("--out", type=Path, help="default: runs/lewm/WORLD.h5, or WORLD-test.h5")
     args = parser.parse_args()
     args.out = args.out or Path("runs/lewm", f"{args.world}{'-test' * args.test}.h5")
@@ -285,4 +315,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    data.run(main)
+    cli.run(main)

@@ -9,7 +9,7 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from data import BadInput
+from common.cli import BadInput
 
 CURVES = {
     "loss": "loss (may rise: no cause for alarm)",
@@ -48,7 +48,11 @@ def four_masks() -> Figure:
     import masks  # here, because it needs torch
 
     grid, colours = masks.Grid(8, 14, 14), to_rgba_array(["C0", "C1", "0.7"])
-    rows = [(kind, mask) for kind in masks.KINDS for mask in masks.draw(kind, grid, np.random.default_rng(1))]
+    rows = [
+        (kind, mask)
+        for kind in masks.KINDS
+        for mask in masks.draw(kind, grid, np.random.default_rng(1))
+    ]
     figure = Figure(figsize=(8.5, 6.5))
     for plots, (kind, mask) in zip(figure.subplots(len(rows), grid.time), rows):
         roles = np.full(grid.size, 2)
@@ -59,5 +63,7 @@ def four_masks() -> Figure:
         plots[0].set_ylabel(kind)
     figure.suptitle("16 frames: 8 time steps of 14 x 14 tokens, from left to right", fontsize=12)
     labels = ["seen", "predicted", "cut, to fit the batch"]
-    figure.legend([Patch(color=colour) for colour in colours], labels, loc="outside lower center", ncols=3)
+    figure.legend(
+        [Patch(color=colour) for colour in colours], labels, loc="outside lower center", ncols=3
+    )
     return figure

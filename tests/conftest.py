@@ -17,14 +17,26 @@ import model
 
 ROOT = Path(__file__).parents[1]
 TINY = model.Config(
-    "tiny", 24, 1, 2, predictor_heads=2, predictor_width=24, predictor_depth=1, patch=8, resolution=16
+    "tiny",
+    24,
+    1,
+    2,
+    predictor_heads=2,
+    predictor_width=24,
+    predictor_depth=1,
+    patch=8,
+    resolution=16,
 )
 
 os.environ["PYTHONPATH"] = f"{ROOT}:{ROOT / 'tests'}"  # the extras are run by their paths
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # tolerances and process counts here are a CPU's
-os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more, and subprocesses share the cores
+os.environ["OMP_NUM_THREADS"] = (
+    "1"  # tiny models gain nothing from more, and subprocesses share the cores
+)
 torch.set_num_threads(1)
-hypothesis.settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
+hypothesis.settings.register_profile(
+    "quick", max_examples=30, deadline=None, derandomize=True, database=None
+)
 hypothesis.settings.load_profile("quick")
 
 
@@ -103,7 +115,9 @@ def reference(version):
         official[part] = {}
         for name, shape in shapes.items():
             drawn = np.zeros(shape) if "pos_embed" in name else rng.standard_normal(shape) * 0.1
-            official[part][name] = torch.tensor(drawn + ("norm" in name and name.endswith("weight"))).float()
+            official[part][name] = torch.tensor(
+                drawn + ("norm" in name and name.endswith("weight"))
+            ).float()
     side = values["resolution"]
     return values, official, rng.randint(0, 256, (values["frames"], side, side, 3)).astype(np.uint8)
 

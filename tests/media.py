@@ -10,11 +10,15 @@ from PIL import Image
 TICK = Fraction(1, 600)
 
 
-def write_video(path, frames, fps=30, codec="libx264", pixels="yuv420p", times=None, turn=0, **options):
+def write_video(
+    path, frames, fps=30, codec="libx264", pixels="yuv420p", times=None, turn=0, **options
+):
     """`options` go to the container. `times` are in seconds, for a variable rate or a late start."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(Path(path).absolute()), "w", options=options) as file:
-        stream = file.add_stream(codec, rate=fps, options={"crf": "10", "deadline": "realtime", "g": "25"})
+        stream = file.add_stream(
+            codec, rate=fps, options={"crf": "10", "deadline": "realtime", "g": "25"}
+        )
         stream.height, stream.width, _ = frames[0].shape
         stream.pix_fmt = pixels
         if times is not None:
@@ -58,4 +62,6 @@ def read_clock(frame):
 
 
 def write_clock(path, seconds=5.0, fps=30, **options):
-    return write_video(path, [clock_face(i / fps) for i in range(round(seconds * fps))], fps, **options)
+    return write_video(
+        path, [clock_face(i / fps) for i in range(round(seconds * fps))], fps, **options
+    )

@@ -97,7 +97,14 @@ def write_grasp():
 INFLEVEL_HEADER = ",".join(
     f"vid{n}_{key}"
     for n in "12"
-    for key in ["path", "start_priming_1", "end_priming_1", "start_priming_2", "end_priming_2", "label"]
+    for key in [
+        "path",
+        "start_priming_1",
+        "end_priming_1",
+        "start_priming_2",
+        "end_priming_2",
+        "label",
+    ]
 )
 
 
@@ -106,7 +113,9 @@ def write_inflevel():
     for category, pairs in trials.items():
         rows = [INFLEVEL_HEADER]
         for thing, (good, bad) in itertools.product(["ball", "absent"], pairs):
-            names = [f"{category}/center__{category}__cup__{thing}__{trial}.mp4" for trial in (good, bad)]
+            names = [
+                f"{category}/center__{category}__cup__{thing}__{trial}.mp4" for trial in (good, bad)
+            ]
             rows.append(f"{names[0]},0,0,5,9,possible,{names[1]},0,0,5,9,impossible")
             if thing != "absent":
                 write_pair(*(f"src/inflevel_lab/{name}" for name in names), 175, 30)
@@ -141,8 +150,20 @@ def labels(name, root="src"):
 @pytest.mark.parametrize(
     "name, write, extent, rows, windows",
     [
-        ("intphys", write_intphys, "4 of its 180", ["group O1, occluded", "continuity, visible"], 17),
-        ("grasp", write_grasp, "2 of its 2,048", ["group GravitySupport", "support", "object permanence"], 2),
+        (
+            "intphys",
+            write_intphys,
+            "4 of its 180",
+            ["group O1, occluded", "continuity, visible"],
+            17,
+        ),
+        (
+            "grasp",
+            write_grasp,
+            "2 of its 2,048",
+            ["group GravitySupport", "support", "object permanence"],
+            2,
+        ),
         ("inflevel", write_inflevel, "3 of its 2,748", ["gravity, uncut", "object permanence"], 1),
         ("intphys2", write_intphys2, "3 of its 506", ["solidity", "object permanence, fixed"], 2),
     ],
@@ -151,9 +172,13 @@ def test_from_download_to_table(tiny, command, name, write, extent, rows, window
     write()
     root = ["--root", "src"] if name == "grasp" else []
     printed = command("surprise.py", "--data", name, *root, "--copy", "--out", "copy.jsonl")
-    assert f"a part of {name}: {extent} pairs" in printed and ("Downloading" in printed) != bool(root)
+    assert f"a part of {name}: {extent} pairs" in printed and ("Downloading" in printed) != bool(
+        root
+    )
     assert {len(line["starts"]) for line in read_lines("copy.jsonl")} == {windows}
-    assert "Downloading" not in command("surprise.py", "--data", name, *root, "--out", "model.jsonl")
+    assert "Downloading" not in command(
+        "surprise.py", "--data", name, *root, "--out", "model.jsonl"
+    )
     assert extent in command("stats.py", "copy.jsonl", "--out", "stats")
     table = json.loads(Path("stats/stats.json").read_text())["files"]["copy.jsonl"]["rows"]
     assert all(table[row]["avg"]["accuracy"]["value"] == 100 for row in ["overall", *rows])
@@ -168,11 +193,18 @@ def test_intphys_pairs_are_right_under_every_shuffle(swaps):
     for number, order in enumerate(itertools.permutations(names), 1):
         Path(f"src/O2/{number:02}").mkdir(parents=True)
         for place, name in enumerate(order, 1):
-            Path(f"src/O2/{number:02}/{place}").symlink_to(Path(f"videos/{names.index(name) + 1}").absolute())
+            Path(f"src/O2/{number:02}/{place}").symlink_to(
+                Path(f"videos/{names.index(name) + 1}").absolute()
+            )
     found = iter(labels("intphys"))
     for order in itertools.permutations(names):
         by_name = dict(zip(order, found))
-        assert by_name["A"]["pair"] == by_name["AB"]["pair"] != by_name["B"]["pair"] == by_name["BA"]["pair"]
+        assert (
+            by_name["A"]["pair"]
+            == by_name["AB"]["pair"]
+            != by_name["B"]["pair"]
+            == by_name["BA"]["pair"]
+        )
         assert [by_name[name]["possible"] for name in names] == [True, False, True, False]
 
 
@@ -204,8 +236,16 @@ def test_either_root_works_and_strays_change_nothing(name, write):
         ("2/scene/scene_091.png", "junk", "scene_091.png: not a readable"),
         ("3/status.json", None, "3/status.json: is missing"),
         ("3/status.json", "{", "3/status.json: has no header.is_possible"),
-        ("3/status.json", '{"header": {"is_possible": "false"}}', "3/status.json: has no header.is_possible"),
-        ("3/status.json", '{"header": {"is_possible": false}}', "O1/01: 1 of its videos are possible"),
+        (
+            "3/status.json",
+            '{"header": {"is_possible": "false"}}',
+            "3/status.json: has no header.is_possible",
+        ),
+        (
+            "3/status.json",
+            '{"header": {"is_possible": false}}',
+            "O1/01: 1 of its videos are possible",
+        ),
     ],
 )
 def test_damage_to_intphys_is_named(tiny, refusal, path, content, cause):
@@ -225,7 +265,9 @@ def test_damage_to_intphys_is_named(tiny, refusal, path, content, cause):
 def test_a_broken_or_missing_partner_is_named(tiny, refusal, name, write, file):
     write()
     Path("src", file).write_bytes(Path("src", file).read_bytes()[:500])
-    assert f"{file}: not a readable" in refusal("surprise.py", "--data", name, "--root", "src", "--copy")
+    assert f"{file}: not a readable" in refusal(
+        "surprise.py", "--data", name, "--root", "src", "--copy"
+    )
     Path("src", file).unlink()
     assert f"{file}: is missing" in refusal("surprise.py", "--data", name, "--root", "src")
 
@@ -235,7 +277,9 @@ def test_grasp_keeps_the_centre_square():
     wide[:, 8:56] = 255
     for side in ("P", "IP"):
         write_video(f"src/{side}_Gravity/000.mp4", [wide])
-    _, frame = next(datasets.benchmark_videos("grasp", Path("src"))[0].pictures(BENCHMARKS["grasp"].protocol))
+    _, frame = next(
+        datasets.benchmark_videos("grasp", Path("src"))[0].pictures(BENCHMARKS["grasp"].protocol)
+    )
     assert frame.min() > 240
 
 
@@ -256,7 +300,9 @@ def test_labels_saved_by_a_spreadsheet(tiny, refusal):
     write_intphys2()
     path, clean = Path("src/Main/metadata.csv"), labels("intphys2")
     text = path.read_text()
-    quoted = "\n".join(",".join(f'"{cell}"' for cell in row.split(",")) for row in text.splitlines())
+    quoted = "\n".join(
+        ",".join(f'"{cell}"' for cell in row.split(",")) for row in text.splitlines()
+    )
     for saved in ["\ufeff" + text.replace("\n", "\r\n"), text.replace(",", ";") + ";;;;\n", quoted]:
         path.write_bytes(saved.encode())
         assert labels("intphys2") == clean
@@ -282,14 +328,19 @@ def test_the_test_set_ends_in_the_leaderboards_zip(tiny, command):
             *map(str.split, zipfile.ZipFile(archive).read("answer.txt").decode().splitlines())
         )
         values = np.array(values, dtype=float)
-        assert names == tuple(f"O1/0001/{i}" for i in "1234") and (values.min(), values.max()) == (0, 1)
+        assert names == tuple(f"O1/0001/{i}" for i in "1234") and (values.min(), values.max()) == (
+            0,
+            1,
+        )
         assert np.corrcoef(values, how(surprise, axis=1))[0, 1] == pytest.approx(-1)
 
 
 def test_sets_without_a_download_get_instructions(tiny, refusal):
     assert "i-machine-think/grasp" in refusal("surprise.py", "--data", "grasp")
     assert "test.O1.tar.gz" in refusal("surprise.py", "--data", "intphys-test")
-    assert "runs: holds no videos of intphys" in refusal("surprise.py", "--data", "intphys", "--root", "runs")
+    assert "runs: holds no videos of intphys" in refusal(
+        "surprise.py", "--data", "intphys", "--root", "runs"
+    )
     assert not Server.asked
 
 

@@ -24,7 +24,9 @@ def save_videomae(folder, seed, kind="VideoMAEForPreTraining"):
     torch.manual_seed(seed)
     sizes = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32)
     sizes |= {f"decoder_{name}": size for name, size in sizes.items()}
-    config = transformers.VideoMAEConfig(image_size=16, patch_size=8, initializer_range=0.2, **sizes)
+    config = transformers.VideoMAEConfig(
+        image_size=16, patch_size=8, initializer_range=0.2, **sizes
+    )
     net = getattr(transformers, kind)(config).eval()
     net.save_pretrained(folder)
     return net
@@ -45,9 +47,13 @@ def test_videomaes_surprise_is_its_own_reconstructions_error(command):
         )
         [line] = read_lines(next(Path(f"runs/mae{seed}").glob("*.jsonl")))
         clip = torch.tensor(frames[2:]) / 255
-        normalised = (clip - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+        normalised = (clip - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor(
+            [0.229, 0.224, 0.225]
+        )
         guess = net(normalised.permute(0, 3, 1, 2)[None], torch.arange(32)[None] >= 12).logits
-        patches = clip[6:].view(5, 2, 2, 8, 2, 8, 3).permute(0, 2, 4, 1, 3, 5, 6).reshape(20, 128, 3)
+        patches = (
+            clip[6:].view(5, 2, 2, 8, 2, 8, 3).permute(0, 2, 4, 1, 3, 5, 6).reshape(20, 128, 3)
+        )
         truth = (patches - patches.mean(1, keepdim=True)) / (patches.std(1, keepdim=True) + 1e-6)
         assert line["surprise"][0][1] == pytest.approx(
             (guess - truth.flatten(1)).square().mean().item(), 1e-5
@@ -78,7 +84,11 @@ class Chat(http.server.BaseHTTPRequestHandler):
         else:
             status, body = (
                 200,
-                {"choices": [reply if isinstance(reply, dict) else {"message": {"content": reply}}]},
+                {
+                    "choices": [
+                        reply if isinstance(reply, dict) else {"message": {"content": reply}}
+                    ]
+                },
             )
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
@@ -119,7 +129,11 @@ def observant(request):
     """Knows that the impossible video is the one that flickers, and talks of both."""
     parts = request["messages"][0]["content"]
     still = parts[1] == parts[2]
-    return "Video 1 is fine, so: **video 2**." if still else "Not Video 2, and not video 12. It is Video 1"
+    return (
+        "Video 1 is fine, so: **video 2**."
+        if still
+        else "Not Video 2, and not video 12. It is Video 1"
+    )
 
 
 def wins():
@@ -133,10 +147,14 @@ def test_the_request_is_the_papers_and_the_last_name_counts(server, command):
     request = server.requests[0]
     parts = request["messages"][0]["content"]
     text = "".join(part.get("text", "#") for part in parts)
-    assert text.startswith("Video 1: ###, Video 2: ###. You are seeing") and text.endswith("the video name.")
+    assert text.startswith("Video 1: ###, Video 2: ###. You are seeing") and text.endswith(
+        "the video name."
+    )
     assert (request["temperature"], request["key"]) == (0, "Bearer sk-made-up")
     picture = Image.open(io.BytesIO(base64.b64decode(parts[1]["image_url"]["url"].split(",")[1])))
-    assert np.corrcoef(np.mean(picture, axis=2).ravel(), noise(1)[0].mean(axis=2).ravel())[0, 1] > 0.8
+    assert (
+        np.corrcoef(np.mean(picture, axis=2).ravel(), noise(1)[0].mean(axis=2).ravel())[0, 1] > 0.8
+    )
 
 
 def test_always_saying_video_1_is_chance(server, command):
@@ -146,7 +164,14 @@ def test_always_saying_video_1_is_chance(server, command):
 
 
 def test_refusals_are_wrong_and_failures_are_tried_again(server, command):
-    server.script = ["Both videos are plausible.", "", None, 429, 500, lambda request: time.sleep(1)]
+    server.script = [
+        "Both videos are plausible.",
+        "",
+        None,
+        429,
+        500,
+        lambda request: time.sleep(1),
+    ]
     printed = command(*server.command, "--data", write_pairs(5, length=2), "--timeout", 0.5)
     assert wins() == [0, 0, 0, 1, 1] and "Refused: 3 of 5 pairs (60.0%)" in printed
     assert "Sending 0 requests" in command(*server.command, "--data", "pairs")
@@ -166,15 +191,26 @@ def test_a_failed_request_is_no_answer(server, command, refusal, failure, tries)
 def test_probabilities_are_recorded_where_a_server_gives_them(server, command):
     def token(text, **chances):
         others = [{"token": name[1:], "logprob": math.log(p)} for name, p in chances.items()]
-        return {"token": text, "logprob": math.log(chances.get(f"_{text}", 1)), "top_logprobs": others}
+        return {
+            "token": text,
+            "logprob": math.log(chances.get(f"_{text}", 1)),
+            "top_logprobs": others,
+        }
 
-    tokens = [token("Video "), token("1", _1=0.9, _2=0.1), token("? No, Video "), token("2", _1=0.2, _2=0.6)]
+    tokens = [
+        token("Video "),
+        token("1", _1=0.9, _2=0.1),
+        token("? No, Video "),
+        token("2", _1=0.2, _2=0.6),
+    ]
     tokens += [token(", in frame "), token("1", _1=0.5, _2=0.4)]
     answer = "".join(one["token"] for one in tokens)
     server.script = [{"message": {"content": answer}, "logprobs": {"content": tokens}}, 400]
     command(*server.command, "--data", write_pairs(2, length=2))
     lines = read_lines("s.jsonl")
-    assert {line["shown"]: line["probability"] for line in lines[:2]} == pytest.approx({1: 0.25, 2: 0.75})
+    assert {line["shown"]: line["probability"] for line in lines[:2]} == pytest.approx(
+        {1: 0.25, 2: 0.75}
+    )
     assert "probability" not in lines[2] and ["logprobs" in one for one in server.requests] == [
         True,
         True,
@@ -198,6 +234,7 @@ def test_one_command_draws_figure_1a_from_all_four(server, command):
     files = ["jepa.jsonl", "mae.jsonl", "s.jsonl", "untrained.jsonl"]
     assert "1a.png" in command("extras/figures.py", *files)
     labels = [
-        text.get_text() for text in paper_figures.figure_1a(figures.gather(files, [])).legends[0].get_texts()
+        text.get_text()
+        for text in paper_figures.figure_1a(figures.gather(files, [])).legends[0].get_texts()
     ]
     assert labels == ["runs/toy", "mae", "chat", "untrained"]

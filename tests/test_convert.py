@@ -32,14 +32,18 @@ def test_a_transformers_folder_gives_the_same_encoder_and_predictor(command):
     torch.manual_seed(0)
     encoder = dict(hidden_size=88, num_attention_heads=2, num_hidden_layers=2, mlp_ratio=48 / 11)
     predictor = dict(pred_hidden_size=64, pred_num_attention_heads=2, pred_num_hidden_layers=2)
-    theirs = VJEPA2Model(VJEPA2Config(crop_size=48, initializer_range=0.2, **encoder, **predictor)).eval()
+    theirs = VJEPA2Model(
+        VJEPA2Config(crop_size=48, initializer_range=0.2, **encoder, **predictor)
+    ).eval()
     theirs.predictor.embeddings.mask_tokens.data.normal_()
     theirs.save_pretrained("hub")
     assert "only one encoder" in command("extras/convert.py", "hub")
 
     ours = model.load(Path("runs/hub/checkpoint.pt"))[0]
     clip, where = torch.rand(1, 4, 48, 48, 3) * 255, ours.config.grid(4, 48).positions()
-    normalised = (clip / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    normalised = (clip / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor(
+        [0.229, 0.224, 0.225]
+    )
     latents = theirs.encoder(normalised.permute(0, 1, 4, 2, 3)).last_hidden_state
     torch.testing.assert_close(
         ours.target_encoder(*model.tokenise(clip, ours.config)), latents, atol=1e-4, rtol=0
@@ -68,7 +72,9 @@ def test_every_released_size_is_recognised(name, width, hidden, tokens, grid, ex
             "pos_embed": torch.empty(1, 8 * grid**2, width),
             "body.blocks.0.up.weight": torch.empty(hidden, width),
         }
-        predictor = {"embed.weight": torch.empty(384, width)} | {f"mask_tokens.{i}": 0 for i in range(tokens)}
+        predictor = {"embed.weight": torch.empty(384, width)} | {
+            f"mask_tokens.{i}": 0 for i in range(tokens)
+        }
     config = convert.describe(encoder, predictor, name)
     assert (config.heads, config.predictor_heads, config.resolution, config.positions) == expected
     assert round(config.mlp_ratio * width) == hidden

@@ -83,7 +83,9 @@ def loss_and_gradient(step):
 
 
 def joined(gradient, part=""):
-    return torch.cat([gradient[name].flatten() for name in sorted(gradient) if name.startswith(part)])
+    return torch.cat(
+        [gradient[name].flatten() for name in sorted(gradient) if name.startswith(part)]
+    )
 
 
 def test_each_steps_loss_and_gradient_are_those_of_eq_s1(watched):
@@ -183,9 +185,13 @@ def test_compiled_blocks_under_ddp_give_the_gradient_of_plain_ones(command, monk
     with torch.compiler.set_stance("force_eager"):
         command("train.py", *flags, "--out", "one")
 
-    states = [torch.load(f"{out}/checkpoint.pt")["optimizers"][0]["state"] for out in ("one", "two")]
+    states = [
+        torch.load(f"{out}/checkpoint.pt")["optimizers"][0]["state"] for out in ("one", "two")
+    ]
     torch.testing.assert_close(*states, atol=1e-6, rtol=0)
     for rank in (0, 1):
-        blocks = [code for code in json.loads(Path(f"graphs{rank}.json").read_text()) if "norm" in code]
+        blocks = [
+            code for code in json.loads(Path(f"graphs{rank}.json").read_text()) if "norm" in code
+        ]
         # Each graph is a whole block, and 44 pairs of masks have not each needed their own.
         assert 0 < len(blocks) <= 6 and all(code.count(".linear(") == 4 for code in blocks)

@@ -49,7 +49,9 @@ def test_a_stopped_run_ends_as_it_would_have(command, scored, monkeypatch, name,
         recipe = {k: v for k, v in saved["settings"].items() if hasattr(train.TOY, k)}
         monkeypatch.setattr(train, "TOY", train.Recipe(**recipe))
     flags = ["--data", "videos", "--batch", "2", "--steps", "4", "--workers", "0"]
-    monkeypatch.setattr("sys.argv", ["", "--size", size, *flags, "--dtype", "float32", "--out", name])
+    monkeypatch.setattr(
+        "sys.argv", ["", "--size", size, *flags, "--dtype", "float32", "--out", name]
+    )
     train.main()
     assert [row["step"] for row in read_lines(f"{name}/log.jsonl")] == [1, 2, 3, 4]
     assert read_lines(f"{name}/log.jsonl")[:2] == read_lines(FROZEN / name / "log.jsonl")

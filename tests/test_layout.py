@@ -20,9 +20,12 @@ CORE = {
     "model",
     "masks",
     "data",
+    "common",
     *sys.stdlib_module_names,
 }
-FILES = [ROOT / f"{name}.py" for name in [*sorted(STAGES), "model", "masks"]] + sorted(ROOT.glob("data/*.py"))
+FILES = [ROOT / f"{name}.py" for name in [*sorted(STAGES), "model", "masks"]] + sorted(
+    ROOT.glob("data/*.py")
+)
 
 
 def imported(path):
@@ -42,14 +45,17 @@ def test_no_stage_no_extra_and_no_other_library_is_imported(path):
 
 
 def test_stats_starts_without_torch():
-    subprocess.run([sys.executable, "-c", "import stats, sys; assert 'torch' not in sys.modules"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", "import stats, sys; assert 'torch' not in sys.modules"], check=True
+    )
 
 
 def test_a_missing_library_gets_one_line(refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "hdf5plugin", None)
     Path("a.h5").touch()
-    assert 'needs hdf5plugin; install the extra that has it, with pip install ".[episodes]"' in refusal(
-        "train.py", "--data", "a.h5"
+    assert (
+        'needs hdf5plugin; install the extra that has it, with pip install ".[episodes]"'
+        in refusal("train.py", "--data", "a.h5")
     )
 
 
@@ -57,7 +63,9 @@ def test_the_launcher_knows_every_command_and_is_not_misled_by_the_users_files()
     from extras import launcher
 
     scripts = {
-        p.stem for p in [*ROOT.glob("*.py"), *ROOT.glob("extras/*.py")] if "data.run(" in p.read_text()
+        p.stem
+        for p in [*ROOT.glob("*.py"), *ROOT.glob("extras/*.py")]
+        if "cli.run(" in p.read_text()
     }
     assert scripts == {*launcher.STAGES, *launcher.EXTRAS}
     shutil.copytree(
@@ -65,4 +73,7 @@ def test_the_launcher_knows_every_command_and_is_not_misled_by_the_users_files()
     )
     Path("data.py").write_text("raise SystemExit('the wrong data')")
     words = [sys.executable, "-E", "-m", "peekaboo", "stats", "gone.jsonl"]
-    assert "gone.jsonl: no such scores file" in subprocess.run(words, capture_output=True, text=True).stderr
+    assert (
+        "gone.jsonl: no such scores file"
+        in subprocess.run(words, capture_output=True, text=True).stderr
+    )

@@ -17,7 +17,8 @@ import torch
 from conftest import ROOT, read_lines, save_tiny, write_lines
 from test_stats import lines
 
-from data import episodes, plots
+from common import plots
+from data import episodes
 from extras import lewm, lewm_files, record
 
 REFERENCE = ROOT / "tests/reference"
@@ -51,7 +52,10 @@ def release(renames=None):
 
 @pytest.mark.parametrize("renames", [{}, NEW_NAMES])
 def test_the_outputs_are_the_official_codes(renames):
-    io = {name: torch.tensor(value) for name, value in np.load(REFERENCE / "lewm_small/io.npz").items()}
+    io = {
+        name: torch.tensor(value)
+        for name, value in np.load(REFERENCE / "lewm_small/io.npz").items()
+    }
     config, weights, _ = lewm_files.read(release(renames), sample(), trained_on_it=False)
     net = lewm.LeWM(lewm.Config(**config)).eval()
     net.load_state_dict(weights)
@@ -63,12 +67,16 @@ def test_the_outputs_are_the_official_codes(renames):
         "pred": net.predict(net.encode(io["pixels"])[:, :3], raw),
         "sigreg_value": lewm.sigreg(io["sigreg_z"], io["sigreg_dirs"]),
     }
-    torch.testing.assert_close(ours, {name: io[name] for name in ours}, atol=1e-5, rtol=0, check_dtype=False)
+    torch.testing.assert_close(
+        ours, {name: io[name] for name in ours}, atol=1e-5, rtol=0, check_dtype=False
+    )
 
 
 def test_the_full_size_takes_exactly_the_releases_tensors():
     shapes = json.loads((REFERENCE / "lewm_release_shapes.json").read_text())
-    config, weights = lewm_files.from_release({k: torch.zeros(s) for k, s in shapes.items()}, Path("absent"))
+    config, weights = lewm_files.from_release(
+        {k: torch.zeros(s) for k, s in shapes.items()}, Path("absent")
+    )
     net = lewm.LeWM(lewm.SIZES["paper"][0])
     missing, extra = net.load_state_dict(weights, strict=False)
     assert len(shapes) == 303 and lewm.Config(**config) == net.config
@@ -77,7 +85,9 @@ def test_the_full_size_takes_exactly_the_releases_tensors():
 
 
 def test_sigreg_has_its_known_values_in_any_precision():
-    directions = torch.nn.functional.normalize(torch.randn(32, 512, generator=torch.manual_seed(0)), dim=0)
+    directions = torch.nn.functional.normalize(
+        torch.randn(32, 512, generator=torch.manual_seed(0)), dim=0
+    )
     assert lewm.sigreg(torch.zeros(4, 128, 32).bfloat16(), directions).item() == pytest.approx(
         51.46, abs=0.01
     )
@@ -91,17 +101,25 @@ def test_every_sample_is_read_trained_on_and_scored(name, command):
     with h5py.File(path) as file:
         side = file["pixels"].shape[1]
         assert np.array_equal(torch.cat([one.pixels(side) for one in found]), file["pixels"][:])
-        assert np.array_equal(found[0].actions()[:-1], file["action"][: found[0].length - 1].astype("f4"))
+        assert np.array_equal(
+            found[0].actions()[:-1], file["action"][: found[0].length - 1].astype("f4")
+        )
     assert np.isnan(found[0].actions()[-1]).all() and episodes.environment(path) == environment
     assert list(found[0].quantities()) == list(episodes.QUANTITIES[environment])
-    assert f"on {len(found)} episodes" in command("train.py", "--data", path, "--steps", 1, "--batch", 2)
-    command("surprise.py", "--data", path, "--checkpoint", "runs/toy", "--scenes", 1, "--out", "s.jsonl")
+    assert f"on {len(found)} episodes" in command(
+        "train.py", "--data", path, "--steps", 1, "--batch", 2
+    )
+    command(
+        "surprise.py", "--data", path, "--checkpoint", "runs/toy", "--scenes", 1, "--out", "s.jsonl"
+    )
     assert read_lines("s.jsonl")[0]["spans"][:2] == [[0, 7], [2, 9]]
 
 
 def test_a_v_jepa_is_probed_on_episodes(tiny, command):
     assert "too few episodes to trust: 4" in command("probe.py", "--data", sample(), "--out", "out")
-    assert json.loads(Path("out/probe.json").read_text())["agent position"]["rows"] == 8 * (1 + 2 + 2 + 2)
+    assert json.loads(Path("out/probe.json").read_text())["agent position"]["rows"] == 8 * (
+        1 + 2 + 2 + 2
+    )
 
 
 def test_files_in_the_wrong_form_say_what_to_do(tiny, refusal):
@@ -128,7 +146,9 @@ def test_a_large_file_is_held_one_pool_at_a_time(monkeypatch):
     pools = episodes.Pools(found, 8)
     for step in (0, 99, 100, 200):
         drawn = pools.draw(step, 16, 99, np.random.default_rng(step))
-        assert len(pools.held) == 2 and all(len(pools.held[one][at : at + 16]) == 16 for one, at in drawn)
+        assert len(pools.held) == 2 and all(
+            len(pools.held[one][at : at + 16]) == 16 for one, at in drawn
+        )
         seen |= set(pools.held)
     assert seen == set(found)
 
@@ -155,7 +175,9 @@ class Dot:
 
     def render(self):
         picture = np.zeros((16, 16, 3), np.uint8)
-        picture[..., self.colour] = 255 * np.exp(-((np.indices((16, 16)).T - self.at) ** 2).sum(-1) / 18)
+        picture[..., self.colour] = 255 * np.exp(
+            -((np.indices((16, 16)).T - self.at) ** 2).sum(-1) / 18
+        )
         return picture
 
     def visual(self, rng):
@@ -169,9 +191,13 @@ class Dot:
 def run(monkeypatch):
     """Run record.py or lewm.py, with the dot and a model of its size."""
     monkeypatch.setitem(record.WORLDS, "tworoom", Dot)
-    config = replace(lewm.SMALL, resolution=16, patch=16, width=16, depth=1, projector=64, predictor_depth=1)
+    config = replace(
+        lewm.SMALL, resolution=16, patch=16, width=16, depth=1, projector=64, predictor_depth=1
+    )
     monkeypatch.setitem(
-        lewm.SIZES, "paper", (config, lewm.Recipe(200, batch=64, lr=5e-3, sigreg=0.02, directions=16))
+        lewm.SIZES,
+        "paper",
+        (config, lewm.Recipe(200, batch=64, lr=5e-3, sigreg=0.02, directions=16)),
     )
 
     def run(module, *args):
@@ -184,14 +210,22 @@ def run(monkeypatch):
 def test_from_recording_to_probes_and_surprise(run, command):
     run(record, "tworoom", "--episodes", 60, "--resolution", 16, "--out", "dot.h5")
     run(record, "tworoom", "--episodes", 12, "--resolution", 16, "--out", "test.h5", "--test")
-    run(lewm, "train", "--data", "dot.h5", "--checkpoint", "run")
+    run(lewm, "train", "--data", "dot.h5", "--checkpoint", "run", "--dtype", "float32")
     run(lewm, "latents", "--data", "dot.h5", "--checkpoint", "run", "--out", "z.npz")
     command("probe.py", "--latents", "z.npz", "--out", "probes")
     found = json.loads(Path("probes/probe.json").read_text())["agent position"]
     assert found["linear"]["r"] > 0.9 and found["mlp"]["r"] > 0.98 and "untrained" in found
 
     run(lewm, "surprise", "--data", "test.h5", "--checkpoint", "run", "--out", "lewm.jsonl")
-    command("surprise.py", "--data", "test.h5", "--checkpoint", save_tiny("tiny.pt"), "--out", "jepa.jsonl")
+    command(
+        "surprise.py",
+        "--data",
+        "test.h5",
+        "--checkpoint",
+        save_tiny("tiny.pt"),
+        "--out",
+        "jepa.jsonl",
+    )
     assert "overall" not in command("stats.py", "lewm.jsonl", "jepa.jsonl", "--out", "stats")
     files = json.loads(Path("stats/stats.json").read_text())["files"]
     ours, jepas = (files[name]["perturbations"]["tests"]["physical - untouched"] for name in files)
@@ -214,17 +248,33 @@ def check_trial(path):
     untouched, visual, physical = sorted(episodes.listed(path))[:3]
     for changed, moved in [(visual, False), (physical, True)]:
         assert np.array_equal(changed.actions(), untouched.actions(), equal_nan=True)
-        assert (changed.pixels(16) != untouched.pixels(16)).flatten(1).any(1).nonzero()[0] == record.CHANGE
+        assert (changed.pixels(16) != untouched.pixels(16)).flatten(1).any(1).nonzero()[
+            0
+        ] == record.CHANGE
         states = [np.hstack(list(one.quantities().values())) for one in (changed, untouched)]
         assert np.allclose(*states) != moved
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("stable_worldmodel"), reason="needs the record extra")
+@pytest.mark.skipif(
+    not importlib.util.find_spec("stable_worldmodel"), reason="needs the record extra"
+)
 @pytest.mark.parametrize("world", record.WORLDS)
 def test_the_real_simulators_replay_exactly(world):
     from conftest import finish, launch
 
-    finish(launch("extras/record.py", world, "--test", "--episodes", 1, "--resolution", 64, "--out", "t.h5"))
+    finish(
+        launch(
+            "extras/record.py",
+            world,
+            "--test",
+            "--episodes",
+            1,
+            "--resolution",
+            64,
+            "--out",
+            "t.h5",
+        )
+    )
     assert episodes.environment(Path("t.h5").absolute()) == world
     check_trial(Path("t.h5").absolute())
 
@@ -236,7 +286,9 @@ def test_stopped_training_goes_on_exactly(run, monkeypatch):
         patch.setattr(lewm, "SAVE_EVERY", 0)
         save = lewm_files.save
         patch.setattr(
-            lewm_files, "save", lambda *args: save(*args) if args[-1] < 3 else exec("raise KeyboardInterrupt")
+            lewm_files,
+            "save",
+            lambda *args: save(*args) if args[-1] < 3 else exec("raise KeyboardInterrupt"),
         )
         run(*usual, "broken")
     assert torch.load("broken/lewm.pt")["step"] == 2
@@ -266,7 +318,9 @@ def test_perturbations_get_scipys_paired_test_and_are_never_pooled(command, monk
     made = lines(zip(untouched, visual), "visual") + lines(zip(untouched, physical), "physical")
     write_lines("s.jsonl", [line | {"scene": line["scene"].split("/")[1]} for line in made])
     drawn = []
-    monkeypatch.setattr(plots, "canvas", lambda *size, new=plots.canvas: drawn.append(new(*size)) or drawn[0])
+    monkeypatch.setattr(
+        plots, "canvas", lambda *size, new=plots.canvas: drawn.append(new(*size)) or drawn[0]
+    )
     command("stats.py", "s.jsonl", "--out", "out")
     found = json.loads(Path("out/stats.json").read_text())["files"]["s.jsonl"]
     assert set(found["rows"]) == {"group visual", "group physical"}

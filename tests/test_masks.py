@@ -27,7 +27,9 @@ def test_blocks_span_time_and_the_cut_drops_late_context():
         short, long = masks.draw("block", PAPER, np.random.default_rng(seed))
         assert long.seen.shape[1] < short.seen.shape[1] and long.hidden.shape[1] > 0.65 * PAPER.size
         for seen, hidden in (short, long):
-            assert all(not {*(a % 196).tolist()} & {*(b % 196).tolist()} for a, b in zip(seen, hidden))
+            assert all(
+                not {*(a % 196).tolist()} & {*(b % 196).tolist()} for a, b in zip(seen, hidden)
+            )
             late += (seen.max(dim=1).values < 7 * 196).tolist()
     assert np.mean(late) == pytest.approx(0.9, abs=0.06)  # as with the official code
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import masks
 import model
-from data import BadInput
+from common.cli import BadInput
 
 
 @pytest.mark.parametrize("size, millions", [("B", 115), ("L", 405), ("H", 842)])
@@ -64,13 +64,17 @@ def test_rope_is_a_complex_rotation_for_each_axis():
 
 def test_both_ways_of_computing_attention_agree():
     block, x = model.Block(replace(TINY, init_std=0.2), 24, 2, 48, 0), torch.randn(1, 200, 24)
-    doubled = block(x.repeat(1, 2, 1), None)  # a long sequence; showing each token twice changes nothing
+    doubled = block(
+        x.repeat(1, 2, 1), None
+    )  # a long sequence; showing each token twice changes nothing
     torch.testing.assert_close(doubled[:, :200], block(x, None))
 
 
 def test_the_target_trails_the_encoder_and_gets_no_gradient():
     net = model.VJEPA(TINY)
-    net(torch.rand(2, 16, 16, 16, 3) * 255, [masks.future(TINY.grid(16, 16), 4)])[0].sum().backward()
+    net(torch.rand(2, 16, 16, 16, 3) * 255, [masks.future(TINY.grid(16, 16), 4)])[
+        0
+    ].sum().backward()
     assert all(p.grad is None for p in net.target_encoder.parameters())
     assert all(p.grad is not None for p in net.encoder.parameters())
     net.encoder.embed.bias.data.fill_(10)

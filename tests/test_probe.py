@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import model
 import probe
-from data import latents, toy
+from common import latents
+from data import toy
 
 
 @pytest.fixture
@@ -28,7 +29,9 @@ def probed(command):
 def test_planted_signals_are_found_by_the_probes_that_should(probed):
     rng, episode = np.random.default_rng(0), np.arange(6000) // 20
     free = rng.normal(size=(6000, 4))
-    z = np.c_[100 * free + 7, rng.normal(size=(300, 12))[episode], np.ones(6000)]  # 12 name the episode
+    z = np.c_[
+        100 * free + 7, rng.normal(size=(300, 12))[episode], np.ones(6000)
+    ]  # 12 name the episode
     straight = free @ rng.normal(size=(4, 2)) * [1, 1000] + 5
     found = probed(
         z=z,
@@ -42,7 +45,9 @@ def test_planted_signals_are_found_by_the_probes_that_should(probed):
     assert found["straight"]["linear"] == pytest.approx({"mse": 0, "r": 1}, abs=1e-4)
     assert found["straight"]["mlp"]["r"] > 0.99 and found["curved"]["mlp"]["r"] > 0.95
     useless = [found["curved"]["linear"], *found["straight"]["untrained"].values()]
-    useless += [found[name][kind] for name in ("shuffled", "by_episode") for kind in ("linear", "mlp")]
+    useless += [
+        found[name][kind] for name in ("shuffled", "by_episode") for kind in ("linear", "mlp")
+    ]
     assert all(result["r"] < 0.2 and result["mse"] > 0.75 for result in useless)
 
 
@@ -79,7 +84,9 @@ def test_an_episode_lies_in_exactly_one_part(names):
 
 
 def test_scaling_is_fitted_on_the_training_part():
-    train, _, test = probe.standardise(np.array([[1.0, 5], [3, 5], [0, 6], [12, 7]]), [[0, 1], [2], [3]])
+    train, _, test = probe.standardise(
+        np.array([[1.0, 5], [3, 5], [0, 6], [12, 7]]), [[0, 1], [2], [3]]
+    )
     assert (train.tolist(), test.tolist()) == ([[-1], [1]], [[10]])
 
 
@@ -88,7 +95,11 @@ def test_holes_constants_and_few_episodes_are_said(probed):
     holed = np.c_[z[:, 0], np.full(200, 0.1)]
     holed[::4], z[1] = np.nan, np.inf
     found = probed(
-        z=z, episode=episode, holed=holed, flat=np.ones(200), rare=np.where(episode == "a", 1, np.nan)
+        z=z,
+        episode=episode,
+        holed=holed,
+        flat=np.ones(200),
+        rare=np.where(episode == "a", 1, np.nan),
     )
     assert found["holed"]["linear"]["r"] == pytest.approx(1) and found["holed"]["rows"] == 149
     assert "too few episodes to trust" in found["holed"]["note"]

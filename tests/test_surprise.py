@@ -39,7 +39,9 @@ def curves(path):
 def test_copying_is_the_pixel_error_of_the_last_frame_seen(tiny, command):
     frames = np.zeros((24, 16, 16, 3), np.uint8)
     frames[18:] = 51  # a step of 0.2
-    printed = command("surprise.py", "--data", write_images("v", frames), "--copy", "--contexts", 4, 12)
+    printed = command(
+        "surprise.py", "--data", write_images("v", frames), "--copy", "--contexts", 4, 12
+    )
     [line] = read_lines(next(tiny.parent.glob("v-*-contexts4_12-copy.jsonl")))
     assert line["starts"] == [0, 2, 4, 6, 8]
     expected = 0.2 * np.array([[0, 0, 2 / 12, 4 / 12, 6 / 12], [0, 0, 2 / 4, 1, 0]])
@@ -71,7 +73,9 @@ def test_no_video_in_a_folder_is_passed_over(tiny):
 def test_own_pairs_go_on_after_a_broken_one_is_replaced(tiny, command):
     write_pairs(2)
     Path("pairs/possible/0/frame9.png").write_text("junk")
-    output = launch("surprise.py", "--data", "pairs", torchrun=processes(2)).communicate(timeout=100)[0]
+    output = launch("surprise.py", "--data", "pairs", torchrun=processes(2)).communicate(
+        timeout=100
+    )[0]
     [path] = tiny.parent.glob("*.jsonl")
     assert output.count("frame9.png: not a readable") == 1 and len(read_lines(path)) == 2
     command("surprise.py", "--data", write_pairs(2))
@@ -81,7 +85,14 @@ def test_own_pairs_go_on_after_a_broken_one_is_replaced(tiny, command):
 def test_ordinary_commands_never_share_a_file(tiny, command):
     write_images("a/v", noise(18))
     write_images("b/v", noise(18, seed=1))
-    variants = [[], ["--untrained", 1], ["--untrained", 2], ["--copy"], ["--window", 8], ["--data", "b/v"]]
+    variants = [
+        [],
+        ["--untrained", 1],
+        ["--untrained", 2],
+        ["--copy"],
+        ["--window", 8],
+        ["--data", "b/v"],
+    ]
     for variant in variants:
         command("surprise.py", "--data", "a/v", *variant)
     write_images("a/v", noise(18, seed=2))
@@ -92,7 +103,9 @@ def test_ordinary_commands_never_share_a_file(tiny, command):
 def test_the_default_is_the_newest_model_that_is_no_toy(command):
     for age, (folder, name) in enumerate([("toy", "toy"), ("new", "L"), ("old", "L")]):
         os.utime(save_tiny(f"runs/{folder}/checkpoint.pt", name=name), (1000 - age,) * 2)
-    assert "runs/new/checkpoint.pt" in command("surprise.py", "--data", write_images("v", noise(16)))
+    assert "runs/new/checkpoint.pt" in command(
+        "surprise.py", "--data", write_images("v", noise(16))
+    )
 
 
 def test_without_a_checkpoint_it_says_how_to_get_one(refusal):
@@ -128,7 +141,9 @@ def test_bad_input_gets_one_line(tiny, refusal, flags, cause):
 
 def test_each_window_is_encoded_once_and_then_let_go(tiny):
     net, targets = model.load(tiny)[0], []
-    net.target_encoder.register_forward_hook(lambda module, inputs, output: targets.append(len(output)))
+    net.target_encoder.register_forward_hook(
+        lambda module, inputs, output: targets.append(len(output))
+    )
     [video] = own.videos([write_video("long.mp4", noise(200))])
     made, resize, most_alive = [], video.resize, 0
 
@@ -142,9 +157,13 @@ def test_each_window_is_encoded_once_and_then_let_go(tiny):
         return surprise.surprise(net, torch.float32, batch, contexts)
 
     video.resize = tracked
-    [line] = surprise.score(measure, Protocol(1, 16, (2, 4, 8), resolution=16), 4, [video], lambda text: None)
+    [line] = surprise.score(
+        measure, Protocol(1, 16, (2, 4, 8), resolution=16), 4, [video], lambda text: None
+    )
     assert sum(targets) == len(line["starts"]) == 93
-    assert len(made) == 200 and 16 < most_alive <= 16 + 2 * 3 * 4  # three batches of four windows, at most
+    assert (
+        len(made) == 200 and 16 < most_alive <= 16 + 2 * 3 * 4
+    )  # three batches of four windows, at most
 
 
 def test_shared_frames_are_computed_once_and_change_no_score(tiny):
@@ -163,11 +182,15 @@ def test_shared_frames_are_computed_once_and_change_no_score(tiny):
     ]
     for part in counts:
         getattr(net, part).register_forward_hook(
-            lambda module, inputs, output, part=part: counts.update({part: counts[part] + len(output)})
+            lambda module, inputs, output, part=part: counts.update(
+                {part: counts[part] + len(output)}
+            )
         )
     for video in videos[:4]:
         video.label["scene"] = "quadruplet"
-    lines = surprise.score(partial(surprise.surprise, net, torch.float32), protocol, 1, videos, print)
+    lines = surprise.score(
+        partial(surprise.surprise, net, torch.float32), protocol, 1, videos, print
+    )
     np.testing.assert_allclose(
         np.concatenate([np.transpose(line["surprise"]) for line in lines]), alone, atol=1e-6
     )
@@ -200,7 +223,16 @@ def test_a_file_cut_anywhere_is_completed(tiny, command):
     command("surprise.py", "--data", write_pairs(3), "--out", "whole.jsonl")
     whole = Path("whole.jsonl").read_bytes()
     first = whole.index(b"\n")
-    for length in [0, 5, first - 1, first, first + 1, len(whole) // 2 + 30, len(whole) - 1, len(whole)]:
+    for length in [
+        0,
+        5,
+        first - 1,
+        first,
+        first + 1,
+        len(whole) // 2 + 30,
+        len(whole) - 1,
+        len(whole),
+    ]:
         Path("cut.jsonl").write_bytes(whole[:length])
         command("surprise.py", "--data", "pairs", "--out", "cut.jsonl")
         torch.testing.assert_close(curves("cut.jsonl"), curves("whole.jsonl"), atol=1e-5, rtol=0)
@@ -221,7 +253,9 @@ def test_a_file_never_mixes_weights_settings_or_videos(tiny, command, refusal):
 
 def test_two_processes_on_an_odd_number_of_scenes_give_what_one_gives(tiny, command):
     command("surprise.py", "--data", write_pairs(5), "--out", "one.jsonl")
-    output = finish(launch("surprise.py", "--data", "pairs", "--out", "two.jsonl", torchrun=processes(2)))
+    output = finish(
+        launch("surprise.py", "--data", "pairs", "--out", "two.jsonl", torchrun=processes(2))
+    )
     torch.testing.assert_close(curves("two.jsonl"), curves("one.jsonl"), atol=1e-5, rtol=0)
     assert output.count("overall") == 1
 

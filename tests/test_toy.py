@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from numpy.random import default_rng
 
 import model
-from data import clips, datasets, scores, toy
+from common import scores
+from data import clips, datasets, toy
 from data.toy import CUT, OBJECTS
 
 
@@ -25,13 +26,18 @@ def stage(*objects, wall=toy.AWAY):
 
 def test_things_fall_and_land():
     fall = stage((5, 10, 1))[:, 0]
-    assert fall["y"] == pytest.approx([min(10 + 0.2 * t * (t + 1), 27) for t in range(12)], abs=1e-4)
+    assert fall["y"] == pytest.approx(
+        [min(10 + 0.2 * t * (t + 1), 27) for t in range(12)], abs=1e-4
+    )
     assert fall["x"] == pytest.approx(5 + np.arange(12))
 
 
 def test_things_bounce_off_walls_and_hand_on_their_speed():
     assert stage((10, 27, 2), wall=20)["x"][:6, 0] == pytest.approx([10, 12, 14, 14, 12, 10])
-    assert stage((4, 27, 2), (15, 27, 0))["x"][:4, :2].T.tolist() == [[4, 6, 7, 7], [15, 15, 16, 18]]
+    assert stage((4, 27, 2), (15, 27, 0))["x"][:4, :2].T.tolist() == [
+        [4, 6, 7, 7],
+        [15, 15, 16, 18],
+    ]
 
 
 @given(st.integers(0, 9999))
@@ -40,7 +46,10 @@ def test_training_clips_are_possible(seed):
     objects = history[:, :, OBJECTS]
     for name in ("w", "shape", "hue"):
         assert (objects[name] == objects[name][:, :1]).all()
-    assert np.abs(np.diff(objects["x"], axis=1)).max() < 1.91 and (np.diff(objects["y"], axis=1) >= 0).all()
+    assert (
+        np.abs(np.diff(objects["x"], axis=1)).max() < 1.91
+        and (np.diff(objects["y"], axis=1) >= 0).all()
+    )
     solids = history[:, :, toy.SOLIDS].reshape(-1, 8)
     depth = -np.maximum(toy.gaps(solids, "x", "w"), toy.gaps(solids, "y", "h"))
     others = ~np.eye(4, 8, dtype=bool) & (np.abs(solids["x"][:, OBJECTS, None] - 16) < 20)
@@ -51,7 +60,9 @@ def test_training_clips_are_possible(seed):
 def test_a_ball_has_its_area_and_place_at_any_resolution(resolution):
     history = stage((11.3, 12.6, 0))[None, :1]
     history["shape"][..., 0] = toy.BALL
-    cover = (toy.render(history, resolution)[0, 0, : resolution * 3 // 4, :, 0].numpy() - 16.0) / 230
+    cover = (
+        toy.render(history, resolution)[0, 0, : resolution * 3 // 4, :, 0].numpy() - 16.0
+    ) / 230
     pixel = 32 / resolution
     assert cover.sum() * pixel**2 == pytest.approx(np.pi * 16, rel=0.02)
     assert (cover.sum(0) @ (np.arange(resolution) + 0.5)) / cover.sum() * pixel == pytest.approx(
@@ -85,7 +96,16 @@ def test_the_test_has_100_pairs_a_condition_from_seeds_of_its_own():
 
 
 def test_copying_the_last_frame_learns_nothing_from_occluded_scenes(command):
-    command("surprise.py", "--checkpoint", save_tiny("tiny.pt"), "--data", "toy-dev", "--copy", "--out", "c")
+    command(
+        "surprise.py",
+        "--checkpoint",
+        save_tiny("tiny.pt"),
+        "--data",
+        "toy-dev",
+        "--copy",
+        "--out",
+        "c",
+    )
     pairs = scores.pair_up(read_lines("c"), "copy")
     assert 45 <= pairs.accuracy(pairs.subsets()["overall, occluded"]) <= 55
 

@@ -19,7 +19,9 @@ from media import noise, write_video
 import masks
 import model
 import train
-from data import BadInput, clips, ranks, runs
+from common import distributed
+from common.cli import BadInput
+from data import clips, runs
 
 EXACT = ["--dtype", "float32"]
 
@@ -63,8 +65,12 @@ def test_the_schedules_are_table_s1s():
     assert (train.PAPER.steps, train.PAPER.batch) == (90_000, 3072)
     assert train.schedule(train.PAPER, 0) == pytest.approx((2e-4, 0.04, 0.998))
     # By hand: cos(pi 12/112.5) = 0.944376, cos(pi 78/100.5) = -0.762682, cos(0.8 pi) = -0.809017.
-    assert train.schedule(train.PAPER, 12_000) == pytest.approx((6.25e-4, 0.0500123, 0.9982133), rel=1e-5)
-    assert train.schedule(train.PAPER, 90_000) == pytest.approx((7.5043e-5, 0.365623, 0.9996), rel=1e-4)
+    assert train.schedule(train.PAPER, 12_000) == pytest.approx(
+        (6.25e-4, 0.0500123, 0.9982133), rel=1e-5
+    )
+    assert train.schedule(train.PAPER, 90_000) == pytest.approx(
+        (7.5043e-5, 0.365623, 0.9996), rel=1e-4
+    )
     short = replace(train.PAPER, steps=900)
     for step in (60, 120, 899):
         assert train.schedule(short, step) == pytest.approx(train.schedule(train.PAPER, 100 * step))
@@ -83,11 +89,13 @@ def test_micro_batches_cover_a_share_and_stay_within_groups(each, rank, most):
     share = range(rank * each, (rank + 1) * each)
     parts = clips.split(share, most)
     assert [clip for part in parts for clip in part] == list(share)
-    assert all(len(part) == len(parts[0]) <= most and part[0] // 24 == part[-1] // 24 for part in parts)
+    assert all(
+        len(part) == len(parts[0]) <= most and part[0] // 24 == part[-1] // 24 for part in parts
+    )
 
 
 def test_an_uneven_batch_is_refused_with_the_nearest(monkeypatch):
-    monkeypatch.setattr(ranks, "COUNT", 7)
+    monkeypatch.setattr(distributed, "COUNT", 7)
     with pytest.raises(BadInput, match="--batch 3066 or 3073"):
         train.share_of(3072)
 
@@ -97,7 +105,9 @@ def test_accumulation_equals_the_large_batch(small_b, command):
         command(*small_b, "--steps", 3, "--batch", 48, "--micro-batch", micro, "--out", micro)
     torch.testing.assert_close(weights("5"), weights("24"), atol=2e-5, rtol=0)
     command(*small_b, "--steps", 3, "--batch", 48, "--seed", 1)
-    assert not torch.allclose(weights("runs/B")["encoder.embed.bias"], weights("24")["encoder.embed.bias"])
+    assert not torch.allclose(
+        weights("runs/B")["encoder.embed.bias"], weights("24")["encoder.embed.bias"]
+    )
 
 
 @pytest.mark.parametrize("shape", [(24, 8), (8, 8), (8, 24)])
@@ -105,7 +115,10 @@ def test_muon_is_torchs_but_for_its_rounding(shape):
     torch.manual_seed(0)
     ours, theirs = (torch.ones(shape, requires_grad=True) for _ in range(2))
     rates = {"lr": 0.1, "weight_decay": 0.2}
-    both = train.Muon([ours], rates), torch.optim.Muon([theirs], **rates, adjust_lr_fn="match_rms_adamw")
+    both = (
+        train.Muon([ours], rates),
+        torch.optim.Muon([theirs], **rates, adjust_lr_fn="match_rms_adamw"),
+    )
     for gradient in torch.randn(5, *shape):
         ours.grad, theirs.grad = gradient, gradient.clone()
         for optimizer in both:
@@ -128,7 +141,10 @@ def test_two_processes_equal_one(videos, command):
     torch.testing.assert_close(weights("two"), weights("one"), atol=2e-3, rtol=0)
     losses = [[row["loss"] for row in read_lines(f"{out}/log.jsonl")] for out in ("one", "two")]
     assert losses[0] == pytest.approx(losses[1], abs=1e-5)
-    assert output.count("broken.mp4") == output.count("short.mp4") == 1 and "2 unusable files" in output
+    assert (
+        output.count("broken.mp4") == output.count("short.mp4") == 1
+        and "2 unusable files" in output
+    )
 
 
 @pytest.mark.parametrize("size, stop", [("toy", signal.SIGINT), ("B", signal.SIGTERM)])
@@ -142,7 +158,10 @@ def test_a_stopped_run_goes_on_exactly(small_b, attempt, command, monkeypatch, s
         log.write('{"step": 3}\n{"st')  # as a kill after the checkpoint would leave it
     command(*usual, "--out", "broken")
     torch.testing.assert_close(weights("broken"), weights("whole"), atol=0, rtol=0)
-    logs = [[(row["step"], row["loss"]) for row in read_lines(f"{o}/log.jsonl")] for o in ("whole", "broken")]
+    logs = [
+        [(row["step"], row["loss"]) for row in read_lines(f"{o}/log.jsonl")]
+        for o in ("whole", "broken")
+    ]
     assert logs[0] == logs[1] and len(logs[0]) == 5
 
 
@@ -242,12 +261,16 @@ def test_with_nothing_usable_it_stops_and_says_why(small_b, refusal):
     assert not Path("runs/B/checkpoint.pt").exists()
 
 
-@pytest.mark.parametrize("flags", [["--target", "pixels"], ["--mask", "causal"], ["--frame-fraction", 0.5]])
+@pytest.mark.parametrize(
+    "flags", [["--target", "pixels"], ["--mask", "causal"], ["--frame-fraction", 0.5]]
+)
 def test_an_ablation_trains_and_is_scored(small_b, videos, command, flags):
     usual = [*small_b, "--data", videos, "--steps", 2, "--batch", 2, "--workers", 0]
     for out, more in [("plain", []), ("ablated", flags)]:
         command(*usual, *more, "--out", out)
-        command("surprise.py", "--checkpoint", out, "--data", "videos/0.mp4", "--out", f"{out}.jsonl")
+        command(
+            "surprise.py", "--checkpoint", out, "--data", "videos/0.mp4", "--out", f"{out}.jsonl"
+        )
     assert read_lines("ablated.jsonl")[0]["surprise"] != read_lines("plain.jsonl")[0]["surprise"]
 
 
@@ -263,14 +286,18 @@ def test_the_toy_world_can_be_limited():
 def test_collapse_is_told_from_health():
     rng = np.random.default_rng(0)
     healthy = torch.tensor(rng.standard_normal((48, 12, 32)))
-    assert runs.health(healthy) == pytest.approx({"spread": 1, "rank": 32, "collapsed": False}, rel=0.03)
+    assert runs.health(healthy) == pytest.approx(
+        {"spread": 1, "rank": 32, "collapsed": False}, rel=0.03
+    )
     assert runs.health(torch.ones(48, 12, 32))["collapsed"]
     assert runs.health(healthy[:1] + 1e-4 * healthy)["collapsed"]  # position is all that it knows
     assert runs.health(healthy[:, :, :1] * healthy[0, 0])["collapsed"]  # one direction is left
 
 
 def test_a_collapse_is_announced_once(small_b, attempt, monkeypatch):
-    monkeypatch.setattr(model.VJEPA, "targets", lambda net, patches, where: where.repeat(len(patches), 1, 8))
+    monkeypatch.setattr(
+        model.VJEPA, "targets", lambda net, patches, where: where.repeat(len(patches), 1, 8)
+    )
     assert attempt(*small_b, "--steps", 3, "--batch", 2).err.count("have collapsed") == 1
     assert all(row["collapsed"] for row in read_lines("runs/B/log.jsonl"))
 
@@ -297,5 +324,7 @@ def test_a_machine_with_no_compiler_still_trains(tmp_path):
     words = [sys.executable, "-c", script, "--size", "B", "--steps", "1", "--batch", "1008"]
     bare = {"CXX": "absent", "PATH": "", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     environment = os.environ | bare | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
-    done = subprocess.run([*words, "--micro-batch", "24"], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [*words, "--micro-batch", "24"], env=environment, capture_output=True, text=True
+    )
     assert "Trained" in done.stdout and "Traceback" not in done.stderr

@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from media import clock_face, noise, read_clock, write_clock, write_images, write_video
 
-from data import BadInput, clips, own, video
+from common.cli import BadInput
+from data import clips, own, video
 from data.footage import Protocol
 
 FPS = 16 / 3
@@ -25,7 +26,9 @@ CONFIG = replace(TINY, resolution=40)
 
 def turned(degrees):
     """As a phone saves it: the pixels lie on their side, and a tag says how to turn them back."""
-    return write_video("phone.mov", [np.rot90(clock_face(t), -degrees // 90) for t in STEADY], turn=degrees)
+    return write_video(
+        "phone.mov", [np.rot90(clock_face(t), -degrees // 90) for t in STEADY], turn=degrees
+    )
 
 
 def uneven(name, codec):
@@ -61,14 +64,21 @@ def resized_midway():
         stream = out.add_stream_from_template(a.streams.video[0])
         for delay, source in [(0, a), (2500, b)]:
             for packet in (packet for packet in source.demux() if packet.size):
-                packet.pts, packet.dts, packet.stream = packet.pts + delay, packet.dts + delay, stream
+                packet.pts, packet.dts, packet.stream = (
+                    packet.pts + delay,
+                    packet.dts + delay,
+                    stream,
+                )
                 out.mux(packet)
     return Path("resized.webm")
 
 
 def with_longer_sound():
     with av.open("sound.mkv", "w") as out, av.open(str(write_clock("mute.mkv"))) as mute:
-        sound, pictures = out.add_stream("pcm_s16le", rate=8000, layout="mono"), mute.streams.video[0]
+        sound, pictures = (
+            out.add_stream("pcm_s16le", rate=8000, layout="mono"),
+            mute.streams.video[0],
+        )
         stream = out.add_stream_from_template(pictures)
         for packet in (packet for packet in mute.demux() if packet.size):
             packet.stream = stream
@@ -113,7 +123,9 @@ KINDS = {
     "grey": lambda: write_clock("a.mkv", codec="ffv1", pixels="gray"),
     "10-bit": lambda: write_clock("a.mp4", pixels="yuv420p10le"),
     "alpha": lambda: write_clock("a.mov", codec="png", pixels="rgba"),
-    "odd size": lambda: write_video("a.webm", [clock_face(t, 61, 37) for t in STEADY], codec="libvpx"),
+    "odd size": lambda: write_video(
+        "a.webm", [clock_face(t, 61, 37) for t in STEADY], codec="libvpx"
+    ),
     "resized midway": resized_midway,
     "longer sound": with_longer_sound,
 }
@@ -135,13 +147,18 @@ def test_each_kind_gives_upright_frames_at_the_right_times(kind, uncropped, tiny
         return times[np.searchsorted(times, start + np.arange(count) / FPS + 0.001, "right") - 1]
 
     [one] = own.videos([path])
-    seen = [read_clock(frame) for _, frame in one.pictures(Protocol(None, 16, (2,), resolution=40, fps=FPS))]
+    seen = [
+        read_clock(frame)
+        for _, frame in one.pictures(Protocol(None, 16, (2,), resolution=40, fps=FPS))
+    ]
     assert seen == pytest.approx(on_show(0, len(seen)))
     assert len(seen) == pytest.approx(times[-1] * FPS, abs=2)
 
     source, firsts = clips.Videos(CONFIG, [path], 1, 1), []
     for seed in range(6):
-        seen = np.array([read_clock(frame) for frame in source.clip(path, np.random.default_rng(seed))])
+        seen = np.array(
+            [read_clock(frame) for frame in source.clip(path, np.random.default_rng(seed))]
+        )
         starts = np.arange(seen[0] - 0.002, seen[0] + 0.26, 0.0005)
         assert any(np.allclose(seen, on_show(start, 16)) for start in starts)
         firsts.append(seen[0])
@@ -160,7 +177,9 @@ def test_skipping_frames_changes_no_pixel(name):
 
     def shown(start, fps, sparing):
         with video.opened(path) as file:
-            decoded = list(video.decode(file, [start + i / fps for i in range(8)] if sparing else ()))
+            decoded = list(
+                video.decode(file, [start + i / fps for i in range(8)] if sparing else ())
+            )
             frames = [frame.to_ndarray() for _, frame in video.at_rate(decoded, fps, start)][:8]
         return np.stack(frames), len(decoded)
 
@@ -188,13 +207,17 @@ def test_a_broken_video_is_named(content, tiny, refusal):
     Path("bad.mp4").write_bytes(content())
     assert "bad.mp4: not a readable video" in refusal("surprise.py", "--data", "bad.mp4")
     with pytest.raises(BadInput, match="bad.mp4: not a readable video"):
-        clips.Videos(CONFIG, [Path("bad.mp4")], 1, 1).clip(Path("bad.mp4"), np.random.default_rng(0))
+        clips.Videos(CONFIG, [Path("bad.mp4")], 1, 1).clip(
+            Path("bad.mp4"), np.random.default_rng(0)
+        )
 
 
 def test_an_unknown_codec_is_named(tiny, refusal):
     path = write_clock("a.mp4")
     path.write_bytes(path.read_bytes().replace(b"avc", b"zzz"))
-    assert "a.mp4: not a readable video (its codec is unknown)" in refusal("surprise.py", "--data", path)
+    assert "a.mp4: not a readable video (its codec is unknown)" in refusal(
+        "surprise.py", "--data", path
+    )
     assert "its codec is unknown" in refusal("train.py", "--data", path, "--workers", 0)
 
 
@@ -221,19 +244,31 @@ def test_frame_fractions_are_the_middle(uncropped):
 def test_video_fractions_nest_and_no_file_is_opened():
     Path("list.txt").write_text("".join(f"nowhere/{i}.mp4\n" for i in range(200)))
     rng = np.random.default_rng(0)
-    small, large = (set(clips.Videos(CONFIG, [Path("list.txt")], f, 1).candidates(rng)) for f in (0.1, 0.5))
+    small, large = (
+        set(clips.Videos(CONFIG, [Path("list.txt")], f, 1).candidates(rng)) for f in (0.1, 0.5)
+    )
     assert (len(small), len(large)) == (20, 100) and small < large
 
 
 def test_lists_and_folders_mix():
-    for name in ["set/a/x.MKV", "set/b/c/y.gif", "set/._z.mp4", "set/__MACOSX/x.mp4", "set/notes.txt"]:
+    for name in [
+        "set/a/x.MKV",
+        "set/b/c/y.gif",
+        "set/._z.mp4",
+        "set/__MACOSX/x.mp4",
+        "set/notes.txt",
+    ]:
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).touch()
     Path("set/loop").symlink_to(Path("set").absolute())
-    Path("set/list.txt").write_bytes('\ufeffété 1.mp4\r\n\r\n"/far/b.mp4" \r\nc 2.avi 17 \r\n'.encode())
+    Path("set/list.txt").write_bytes(
+        '\ufeffété 1.mp4\r\n\r\n"/far/b.mp4" \r\nc 2.avi 17 \r\n'.encode()
+    )
     source = clips.Videos(CONFIG, [Path("set"), Path("set/list.txt")], 1, 1)
     expected = ["set/a/x.MKV", "set/b/c/y.gif", "set/été 1.mp4", "/far/b.mp4", "set/c 2.avi"]
-    assert set(source.candidates(np.random.default_rng(0))) == {Path(name).absolute() for name in expected}
+    assert set(source.candidates(np.random.default_rng(0))) == {
+        Path(name).absolute() for name in expected
+    }
 
 
 @given(st.integers(200, 700), st.floats(0.5, 2), st.integers(0, 999))

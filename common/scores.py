@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from data import BadInput, counted
+from common.cli import BadInput, counted
 
 FORMAT = 1
 AVG, MAX = 0, 1
@@ -19,14 +19,27 @@ POSSIBLE, IMPOSSIBLE = 0, 1
 LOWEST = -1  # in place of a context: the minimum over all of them, window by window
 PERTURBATIONS = ("visual", "physical")  # the groups of LeWorldModel's test
 
-LABELS = ("video", "scene", "pair", "group", "properties", "tags", "dataset", "whole", "model", "contexts")
+LABELS = (
+    "video",
+    "scene",
+    "pair",
+    "group",
+    "properties",
+    "tags",
+    "dataset",
+    "whole",
+    "model",
+    "contexts",
+)
 
 Line = dict[str, Any]
 
 
 def summarise(lines: list[Line]) -> np.ndarray:
     """Avg and Max surprise (S3), as [video, AVG or MAX, each context and then LOWEST]."""
-    curves = np.concatenate([line["surprise"] for line in lines], axis=1, dtype=float).T  # end to end
+    curves = np.concatenate(
+        [line["surprise"] for line in lines], axis=1, dtype=float
+    ).T  # end to end
     curves = np.column_stack([curves, curves.min(axis=1)])
     lengths = np.array([len(line["surprise"][0]) for line in lines])
     sums, peaks = (how.reduceat(curves, lengths.cumsum() - lengths) for how in (np.add, np.maximum))
@@ -74,7 +87,9 @@ class Pairs:
         for i, label in enumerate(self.labels):
             group, properties = label["group"], label.get("properties", [])
             names = [(0, "overall"), (1, f"group {group}"), *((2, name) for name in properties)]
-            names = names[1:2] if group in PERTURBATIONS else names  # those are never averaged together
+            names = (
+                names[1:2] if group in PERTURBATIONS else names
+            )  # those are never averaged together
             for kind, name in set(names):
                 for tag in {"", *label.get("tags", [])}:
                     rows[kind, name, tag].setdefault(group, []).append(i)
@@ -169,7 +184,9 @@ def fault(line: Any) -> str | None:
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             return f'needs a list of names as its "{key}"'
     try:
-        curves = np.asarray(line["surprise"]).astype(float, casting="same_kind", copy=False)  # no text
+        curves = np.asarray(line["surprise"]).astype(
+            float, casting="same_kind", copy=False
+        )  # no text
     except (TypeError, ValueError):
         curves = np.empty(0)
     if curves.ndim != 2 or len(curves) != len(line["contexts"]) or not curves.size:

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from data import BadInput, naming
+from common import files
+from common.cli import BadInput
 
 Latents = dict[str, np.ndarray]
 RESERVED = ("z", "untrained", "episode")
@@ -20,7 +21,11 @@ WIDEST = 20_000  # the linear probe takes time as the cube of this
 
 
 def quantities(latents: Latents) -> Latents:
-    return {name: values.reshape(len(values), -1) for name, values in latents.items() if name not in RESERVED}
+    return {
+        name: values.reshape(len(values), -1)
+        for name, values in latents.items()
+        if name not in RESERVED
+    }
 
 
 def read(path: Path) -> Latents:
@@ -28,7 +33,9 @@ def read(path: Path) -> Latents:
         with np.load(path) as file:
             latents = dict(file)
     except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise BadInput(f"{path}: not a whole .npz of plain arrays; write it with numpy.savez") from error
+        raise BadInput(
+            f"{path}: not a whole .npz of plain arrays; write it with numpy.savez"
+        ) from error
     if problem := fault(latents):
         raise BadInput(f"{path}: {problem}; see docs/formats.md")
     return latents
@@ -39,7 +46,11 @@ def fault(latents: Latents) -> str | None:
         return "needs arrays named z and episode, and at least one quantity"
     for name, values in latents.items():
         shapes = {"z": [2], "untrained": [2], "episode": [1]}.get(name, [1, 2])
-        if values.ndim not in shapes or values.shape[:1] != latents["z"].shape[:1] or not values.size:
+        if (
+            values.ndim not in shapes
+            or values.shape[:1] != latents["z"].shape[:1]
+            or not values.size
+        ):
             return f"{name} has the shape {values.shape}, and z has {latents['z'].shape}"
         if values.dtype.kind not in "biuf" and name != "episode":
             return f"{name} does not hold numbers"
@@ -58,7 +69,7 @@ def write(path: Path, latents: Latents) -> None:
 
 def collect(jobs: Sequence[Callable[[], Latents]], folder: Path, identity: object) -> Latents:
     """Join the rows of all jobs. Each is kept on disk until the end, so a stopped run goes on."""
-    parts = folder / f".encoding-{naming.digest(repr(identity))}"
+    parts = folder / f".encoding-{files.digest(repr(identity))}"
     for i, job in enumerate(tqdm(jobs, "encoding")):
         if not (parts / f"{i}.npz").exists():
             write(parts / f"{i}.npz", job())

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from data import printout
-from data.printout import Result
+from common import tables
+from common.tables import Result
 
 COLOURS = {"untouched": "0.45", "visual": "C0", "physical": "C3"}
 
@@ -42,12 +42,14 @@ def curve(line: Result, pictures: list[np.ndarray], unit: str, path: Path) -> No
 
 def accuracies(files: dict[str, Result], sides: dict[str, list[str]], path: Path) -> None:
     """The headline accuracy of each property: a file's with its interval, or a side's file by file."""
-    names = printout.main_rows([result["rows"] for result in files.values()])
+    names = tables.main_rows([result["rows"] for result in files.values()])
     figure = canvas(9, 1.2 + len(names) * (0.2 + 0.06 * len(sides)))
     plot, marks = figure.subplots(), {}
     for i, (label, side) in enumerate(sides.items()):
         for rows in (files[file]["rows"] for file in side):
-            shown = [(y, rows[name]["avg"]["accuracy"]) for y, name in enumerate(names) if name in rows]
+            shown = [
+                (y, rows[name]["avg"]["accuracy"]) for y, name in enumerate(names) if name in rows
+            ]
             y, value, low, high = (
                 np.array([(y, e["value"], e["low"], e["high"]) for y, e in shown]).reshape(-1, 4).T
             )
@@ -64,7 +66,7 @@ def accuracies(files: dict[str, Result], sides: dict[str, list[str]], path: Path
 
 def perturbations(files: dict[str, Result], path: Path) -> None:
     """For each file, the mean surprise at each step, with two standard errors on either side."""
-    columns, names = min(len(files), 4), printout.short_names(list(files))
+    columns, names = min(len(files), 4), tables.short_names(list(files))
     rows = -(-len(files) // columns)
     figure = canvas(max(4.2 * columns, 6), 0.4 + 3.2 * rows)
     for i, (file, result) in enumerate(files.items(), 1):
@@ -87,7 +89,12 @@ def probes(results: dict[str, Result], shown: dict[str, dict[str, Any]], path: P
     for name, column in zip(names, figure.subplots(2, len(names), squeeze=False).T):
         every = 1 + len(shown[name]["true"]) // 1500
         for kind, plot in zip(("linear", "mlp"), column):
-            plot.plot(shown[name]["true"][::every, :10], shown[name][kind][::every, :10], ".", markersize=2)
+            plot.plot(
+                shown[name]["true"][::every, :10],
+                shown[name][kind][::every, :10],
+                ".",
+                markersize=2,
+            )
             plot.axline((0, 0), slope=1, color="k", linewidth=0.6)
             plot.set_title(f"{name}\n{kind} probe, r = {results[name][kind]['r']:.3f}", fontsize=10)
     figure.supxlabel("true (a colour for each dimension)", fontsize=10)

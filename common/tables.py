@@ -49,7 +49,9 @@ def files(results: dict[str, Result], videos: dict[str, Set[Any]]) -> None:
     for path, result in results.items():
         if "perturbations" in result:
             tests = result["perturbations"]["tests"].items()
-            body = [[name, str(one["change"]), f"{one['mean']:.3g}", test(one)] for name, one in tests]
+            body = [
+                [name, str(one["change"]), f"{one['mean']:.3g}", test(one)] for name, one in tests
+            ]
             print(f"{path}: surprise at the change")
             print(table(["", "step", "mean", "paired t-test, one-sided"], body))
 
@@ -68,7 +70,9 @@ def in_full(path: str, result: Result) -> None:
     contexts = list(map(str, next(iter(rows.values()))["by_context"]))
     body = [[name, *(f"{v:.1f}" for v in row["by_context"].values())] for name, row in rows.items()]
     print(table(["accuracy by frames of context", *contexts], body))
-    if body := [[name, f"{row['relabelled']:.1f}"] for name, row in rows.items() if "relabelled" in row]:
+    if body := [
+        [name, f"{row['relabelled']:.1f}"] for name, row in rows.items() if "relabelled" in row
+    ]:
         print(table(["relabelled: uncut containers, longest context", "accuracy"], body))
 
     kinds = [(kind, how) for kind in ("relative_surprise", "single_videos") for how in scores]
@@ -85,7 +89,9 @@ def side_by_side(results: dict[str, Result]) -> None:
         for name, row in columns[0].items()
     ]
     if "overall" in columns[0]:
-        body.append(["overall, as the paper*", "", *(f"{rows['overall']['paper']:.1f}" for rows in columns)])
+        body.append(
+            ["overall, as the paper*", "", *(f"{rows['overall']['paper']:.1f}" for rows in columns)]
+        )
     print(f"{next(iter(results.values()))['extent']}\n{HEADLINE}\n")
     print(table(["", "pairs", *results], body) + f"* {PAPER}\n")
 
@@ -94,7 +100,12 @@ def comparison(result: Result, first: str, second: str) -> None:
     print(f"A: {first}\nB: {second}\nOn {result['extent']}.\n{result.get('note', '')}")
     if "paired" in result:
         body = [
-            [name, *(f"{mean:.1f}" for mean in row["means"]), interval(row["difference"]), f"{row['p']:.2g}"]
+            [
+                name,
+                *(f"{mean:.1f}" for mean in row["means"]),
+                interval(row["difference"]),
+                f"{row['p']:.2g}",
+            ]
             for name, row in result["paired"].items()
         ]
         print(f"Is A above B? A paired bootstrap over scenes.\n{HEADLINE}\n")
@@ -107,7 +118,9 @@ def comparison(result: Result, first: str, second: str) -> None:
             for name, row in result[protocol].items()
         ]
         print(f"Is A above B, by {title}?\n")
-        print(table(["", "A, mean (SD)", "B, mean (SD)", "Welch, one-sided", "Hedges' g", ""], body))
+        print(
+            table(["", "A, mean (SD)", "B, mean (SD)", "Welch, one-sided", "Hedges' g", ""], body)
+        )
 
 
 def probes(results: dict[str, Result]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from data import BadInput
+from common.cli import BadInput
 
 T = TypeVar("T")
 RANK, COUNT = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

@@ -1,0 +1,1 @@
+"""Plumbing that no reader of the papers needs to open."""
