@@ -1,102 +1,227 @@
-"""The one figure that each stage draws. extras/figures.py has those for a slide."""
+"""Finished numbers in, pictures out: the figure that each stage draws."""
 
+import math
+import textwrap
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from common import tables
-from common.tables import Result
+from common.scores import Line
+from common.tables import Layout, Result
 
-COLOURS = {"untouched": "0.45", "visual": "C0", "physical": "C3"}
+SLIDE = (12, 6.75)  # inches, at 16:9
+STYLE: Any = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 12,
+    "legend.frameon": False,
+    "savefig.dpi": 120,
+    "text.parse_math": False,  # a $ in a name is a $
+}
+BASELINES = {"untrained": "0.65", "copy": "0.3"}
+PERTURBATIONS = {"untouched": "0.45", "visual": "C0", "physical": "C3"}
 
 
 def canvas(width: float, height: float) -> Any:
     import matplotlib.figure  # slow to import, so only when all else has gone well
 
-    plain: Any = {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
-    matplotlib.rcParams.update(plain | {"savefig.dpi": 120, "text.parse_math": False})  # a $ is a $
+    matplotlib.rcParams.update(STYLE)
     return matplotlib.figure.Figure(figsize=(width, height), layout="constrained")
 
 
-def curve(line: Result, pictures: list[np.ndarray], unit: str, path: Path) -> None:
-    """The surprise of each window, at its middle, under a strip of frames from all along the video."""
-    spans, curves = np.array(line["spans"]), np.array(line["surprise"])
-    middles, lowest, share = spans.mean(axis=1), curves.min(axis=0), spans[-1, 1] / len(pictures)
-    height, width, _ = pictures[0].shape
-    tall = 11 / len(pictures) * min(height / width, 2)
-    figure = canvas(12, 3.8 + tall)
-    strip, plot = figure.subplots(2, sharex=True, height_ratios=[tall, 3])
+def wrapped(text: str, width: int) -> str:
+    """A user's text in lines that fit, less any bytes of a file's name that no font can draw."""
+    return textwrap.fill(text.encode(errors="replace").decode(), width)
+
+
+def colour(model: str, index: int) -> str:
+    return BASELINES.get(model, f"C{index}")
+
+
+def legend(figure: Any, marks: dict[str, Any]) -> None:
+    """Put a legend under the figure, in as many columns as fit its width."""
+    labels = [wrapped(label, 50) for label in marks]
+    for columns in range(min(len(labels), 7), 0, -1):
+        drawn = figure.legend(marks.values(), labels, loc="outside lower center", ncols=columns)
+        if columns == 1 or drawn.get_window_extent().width < 0.98 * figure.bbox.width:
+            return
+        drawn.remove()
+
+
+# ---- surprise.py ---------------------------------------------------------------------------------
+
+
+def strip(plot: Any, pictures: list[np.ndarray], length: float = 1) -> None:
+    """Frames from left to right, over this share of the plot's width."""
+    share = length / len(pictures)
     for i, picture in enumerate(pictures):
-        strip.imshow(picture, extent=((i + 0.01) * share, (i + 0.99) * share, 0, 1), aspect="auto")
-    strip.set_axis_off()
-    strip.set_title(line["video"].encode(errors="replace").decode(), loc="left")
+        frame = plot.inset_axes([(i + 0.02) * share, 0, 0.96 * share, 1])
+        frame.imshow(picture)
+        frame.set_axis_off()
+    plot.set(xticks=[], yticks=[], frame_on=False)
+
+
+def strip_height(pictures: list[np.ndarray], most: float) -> float:
+    """In inches, for frames that fill the width of a slide."""
+    height, width = pictures[0].shape[:2]
+    return min(11 / len(pictures) * height / width, most)
+
+
+def curve(line: Line, pictures: list[np.ndarray], unit: str, path: Path) -> None:
+    """One video: each window's surprise, at its middle, under frames from all along the video."""
+    spans = np.array(line["spans"])
+    curves = np.array(line["surprise"])
+    middles = spans.mean(axis=1)
+    lowest = curves.min(axis=0)
+    style = ".-" if len(middles) < 60 else "-"
+
+    figure = canvas(*SLIDE)
+    tall = strip_height(pictures, most=2.5)
+    frames, plot = figure.subplots(2, height_ratios=[tall, 5.1 - tall])
+    strip(frames, pictures)
+    frames.set_title(wrapped(line["video"], 100), loc="left")
+
+    marks = {}
     for context, values in zip(line["contexts"], curves):
-        plot.plot(middles, values, linewidth=1, alpha=0.5, label=f"{context} frames of context")
-    plot.plot(middles, lowest, "k.-" if len(middles) < 60 else "k", label="their minimum")
-    plot.axvspan(*spans[lowest.argmax()], color="gold", alpha=0.2, label="peak window")
+        [marks[f"{context} frames of context"]] = plot.plot(middles, values, style, alpha=0.5)
+    [marks["their minimum"]] = plot.plot(middles, lowest, style, color="k")
+    marks["peak window"] = plot.axvspan(*spans[lowest.argmax()], color="gold", alpha=0.2)
     plot.set(xlim=(0, spans[-1, 1]), xlabel=f"{unit}, at the window's middle", ylabel="surprise")
-    figure.legend(loc="outside lower center", ncols=7)
+    legend(figure, marks)
     figure.savefig(path)
 
 
-def accuracies(files: dict[str, Result], sides: dict[str, list[str]], path: Path) -> None:
-    """The headline accuracy of each property: a file's with its interval, or a side's file by file."""
-    names = tables.main_rows([result["rows"] for result in files.values()])
-    figure = canvas(9, 1.2 + len(names) * (0.2 + 0.06 * len(sides)))
-    plot, marks = figure.subplots(), {}
-    for i, (label, side) in enumerate(sides.items()):
-        for rows in (files[file]["rows"] for file in side):
-            shown = [
-                (y, rows[name]["avg"]["accuracy"]) for y, name in enumerate(names) if name in rows
-            ]
-            y, value, low, high = (
-                np.array([(y, e["value"], e["low"], e["high"]) for y, e in shown]).reshape(-1, 4).T
-            )
-            y += 0.7 * ((i + 0.5) / len(sides) - 0.5)
-            [marks[label]] = plot.plot(value, y, "o", color=f"C{i}", markersize=5, clip_on=False)
-            if len(side) == 1:
-                plot.hlines(y, low, high, color=f"C{i}")
-    plot.axvline(50, color="grey", linestyle="--", linewidth=1)
-    plot.set_yticks(range(len(names)), names)
-    plot.set(xlim=(0, 100), ylim=(len(names) - 0.5, -0.5), xlabel="pair accuracy, % (chance is 50)")
-    figure.legend(marks.values(), marks, loc="outside upper center", ncols=3)
+def pair(
+    lines: list[Line], pictures: list[list[np.ndarray]], unit: str, verdict: str, path: Path
+) -> None:
+    """One pair, possible and then impossible: their frames, both curves, and the verdict."""
+    figure = canvas(*SLIDE)
+    tall = strip_height(pictures[0], most=1.5)
+    *strips, plot = figure.subplots(3, height_ratios=[tall, tall, 5.3 - 2 * tall])
+    end = max(line["spans"][-1][1] for line in lines)
+
+    marks = {}
+    # A ring and a cross both stay in view where the two curves coincide.
+    for i, (name, ink, marker) in enumerate([("possible", "C0", "o"), ("impossible", "C3", "x")]):
+        spans = np.array(lines[i]["spans"])
+        lowest = np.min(lines[i]["surprise"], axis=0)
+        strip(strips[i], pictures[i], length=spans[-1, 1] / end)
+        strips[i].set_ylabel(name, color=ink)
+        if len(spans) <= 3:  # too few points for a curve, so show what each window covers
+            plot.hlines(lowest, spans[:, 0], spans[:, 1], color=ink, alpha=0.25, linewidth=3)
+        [marks[name]] = plot.plot(
+            spans.mean(axis=1),
+            lowest,
+            color=ink,
+            marker=marker if len(spans) < 60 else "",
+            markersize=9,
+            fillstyle="none",
+        )
+    plot.margins(y=0.15)
+    plot.set(xlim=(0, end), xlabel=f"{unit}, at the window's middle", ylabel="surprise")
+    figure.suptitle(wrapped(verdict, 100), fontsize=14)
+    legend(figure, marks)
     figure.savefig(path)
 
 
-def perturbations(files: dict[str, Result], path: Path) -> None:
-    """For each file, the mean surprise at each step, with two standard errors on either side."""
-    columns, names = min(len(files), 4), tables.short_names(list(files))
-    rows = -(-len(files) // columns)
-    figure = canvas(max(4.2 * columns, 6), 0.4 + 3.2 * rows)
-    for i, (file, result) in enumerate(files.items(), 1):
-        plot, test = figure.add_subplot(rows, columns, i), result["perturbations"]
-        for name, values in test["curves"].items():
-            mean, margin = np.array(values["mean"]), 2 * np.array(values["se"])
-            plot.plot(test["steps"], mean, ".-", color=COLOURS[name], label=name)
-            plot.fill_between(
-                test["steps"], mean - margin, mean + margin, color=COLOURS[name], alpha=0.2, lw=0
-            )
-        plot.set(title=names[file], xlabel="step", ylabel="surprise")
-    figure.legend(*plot.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+# ---- stats.py ------------------------------------------------------------------------------------
+
+
+def accuracies(sides: dict[str, list[Result]], rows: Layout, path: Path) -> None:
+    """Pair accuracy by property: a lone file with its interval, or a dot for each of several."""
+    columns = [*tables.conditions(rows), "all"]
+    figure = canvas(SLIDE[0], min(2.5 + 0.5 * len(rows), SLIDE[1]))
+    plots = figure.subplots(1, len(columns), sharey=True, squeeze=False)[0]
+
+    marks = {}
+    for column, plot in zip(columns, plots):
+        names = [cells.get(column) for cells in rows.values()]
+        for i, (model, results) in enumerate(sides.items()):
+            offset = 0.7 * ((i + 0.5) / len(sides) - 0.5)
+            for result in results:
+                heights, value, low, high = estimates(result, names).T
+                ink = colour(model, i)
+                [marks[model]] = plot.plot(value, heights + offset, "o", color=ink, clip_on=False)
+                if len(results) == 1:
+                    plot.hlines(heights + offset, low, high, color=ink)
+        plot.axvline(50, color="grey", linestyle="--", linewidth=1)
+        plot.set(xlim=(0, 100), xlabel="pair accuracy, % (chance is 50)")
+        if len(columns) > 1:
+            plot.set_title(column)
+    plots[0].set_yticks(range(len(rows)), [wrapped(label, 30) for label in rows])
+    plots[0].set_ylim(len(rows) - 0.5, -0.5)
+    legend(figure, marks)
     figure.savefig(path)
+
+
+def estimates(result: Result, names: list[str | None]) -> np.ndarray:
+    """For each of these rows that a file has: its place among them, its accuracy and its bounds."""
+    found = []
+    for place, name in enumerate(names):
+        if name in result["rows"]:
+            accuracy = result["rows"][name]["avg"]["accuracy"]
+            found.append([place, accuracy["value"], accuracy["low"], accuracy["high"]])
+    return np.array(found).reshape(-1, 4)
+
+
+def perturbations(tests: dict[str, Result], path: Path) -> None:
+    """For each model, the mean surprise at each step, with two standard errors on either side."""
+    columns = min(len(tests), 4)
+    rows = math.ceil(len(tests) / columns)
+    figure = canvas(min(3 + 4 * columns, SLIDE[0]), min(1 + 3.2 * rows, SLIDE[1]))
+    marks = {}
+    for number, (model, test) in enumerate(tests.items(), 1):
+        plot = figure.add_subplot(rows, columns, number)
+        for kind, values in test["curves"].items():
+            mean = np.array(values["mean"])
+            margin = 2 * np.array(values["se"])
+            ink = PERTURBATIONS[kind]
+            [marks[kind]] = plot.plot(test["steps"], mean, ".-", color=ink)
+            plot.fill_between(test["steps"], mean - margin, mean + margin, fc=ink, alpha=0.2)
+        plot.set(title=wrapped(model, 30), xlabel="step", ylabel="surprise")
+    legend(figure, marks)
+    figure.savefig(path)
+
+
+# ---- probe.py ------------------------------------------------------------------------------------
 
 
 def probes(results: dict[str, Result], shown: dict[str, dict[str, Any]], path: Path) -> None:
-    """Guessed against true, in z-scores: a column for each of the first 12 quantities, a row a probe."""
-    names = [name for name in shown if shown[name]][:12]
-    figure = canvas(0.5 + 2.9 * len(names), 5.8)
-    for name, column in zip(names, figure.subplots(2, len(names), squeeze=False).T):
-        every = 1 + len(shown[name]["true"]) // 1500
-        for kind, plot in zip(("linear", "mlp"), column):
-            plot.plot(
-                shown[name]["true"][::every, :10],
-                shown[name][kind][::every, :10],
-                ".",
-                markersize=2,
-            )
+    """Predicted against true: a column for each of the first six quantities, a row for each probe."""
+    drawable = [name for name in shown if shown[name]]
+    names = drawable[:6]
+    figure = canvas(min(2 + 3 * len(names), SLIDE[0]), SLIDE[1])
+    grid = figure.subplots(2, len(names), squeeze=False)
+
+    marks = {}
+    for name, column in zip(names, grid.T):
+        # The baseline is drawn first, so that it lies behind.
+        encoders = [("trained", "C0", shown[name], results[name])]
+        if "untrained" in shown[name]:
+            baseline = shown[name]["untrained"], results[name]["untrained"]
+            encoders.insert(0, ("untrained", BASELINES["untrained"], *baseline))
+        for kind, title, plot in zip(("linear", "mlp"), ("linear", "MLP"), column):
+            heading = [wrapped(name, 22), f"{title} probe"]
+            for label, ink, predictions, result in encoders:
+                points = some(shown[name]["true"]), some(predictions[kind])
+                [marks[label]] = plot.plot(*points, ".", color=ink, markersize=2.5)
+                heading.append(f"{label}: r = {result[kind]['r']:.2f}")
             plot.axline((0, 0), slope=1, color="k", linewidth=0.6)
-            plot.set_title(f"{name}\n{kind} probe, r = {results[name][kind]['r']:.3f}", fontsize=10)
-    figure.supxlabel("true (a colour for each dimension)", fontsize=10)
-    figure.supylabel("predicted", fontsize=10)
+            plot.set_title("\n".join(heading), fontsize=10)
+        column[1].set_xlabel("true, z-score")
+    for plot in grid[:, 0]:
+        plot.set_ylabel("predicted")
+    if len(drawable) > len(names):
+        figure.suptitle(f"The first {len(names)} of {len(drawable)} quantities")
+    legend(figure, marks)
+    for mark in figure.legends[0].legend_handles:
+        mark.set_markersize(12)
     figure.savefig(path)
+
+
+def some(values: Any) -> np.ndarray:
+    """No more of a quantity's values than a panel can show, with all its dimensions together."""
+    flat = np.asarray(values)[:, :10]
+    return flat[:: 1 + flat.size // 3000].ravel()

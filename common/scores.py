@@ -1,194 +1,265 @@
 """The scores file: JSON Lines, one line a video. docs/formats.md says what each key means.
 
-Also the first steps from it: a video's Avg and Max (S3), and pair accuracy.
+Here its lines are read, checked and paired up. The measuring is in stats.py.
 """
 
 import json
+import re
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from common.cli import BadInput, counted
 
 FORMAT = 1
-AVG, MAX = 0, 1
-POSSIBLE, IMPOSSIBLE = 0, 1
-LOWEST = -1  # in place of a context: the minimum over all of them, window by window
+BASELINES = ("untrained", "copy")  # what a line's "model" is when nothing was trained
 PERTURBATIONS = ("visual", "physical")  # the groups of LeWorldModel's test
-
-LABELS = (
-    "video",
-    "scene",
-    "pair",
-    "group",
-    "properties",
-    "tags",
-    "dataset",
-    "whole",
-    "model",
-    "contexts",
-)
 
 Line = dict[str, Any]
 
 
-def summarise(lines: list[Line]) -> np.ndarray:
-    """Avg and Max surprise (S3), as [video, AVG or MAX, each context and then LOWEST]."""
-    curves = np.concatenate(
-        [line["surprise"] for line in lines], axis=1, dtype=float
-    ).T  # end to end
-    curves = np.column_stack([curves, curves.min(axis=1)])
-    lengths = np.array([len(line["surprise"][0]) for line in lines])
-    sums, peaks = (how.reduceat(curves, lengths.cumsum() - lengths) for how in (np.add, np.maximum))
-    return np.stack([sums / lengths[:, None], peaks], axis=1)
+class Pair(NamedTuple):
+    """Two videos that differ by a violation. A pair's labels are those of its impossible video."""
 
-
-@dataclass
-class Pairs:
-    """The labelled videos of a scores file."""
-
-    labels: list[Line]  # from each pair's impossible line
-    values: np.ndarray  # [pair, POSSIBLE or IMPOSSIBLE, AVG or MAX, context]
-
-    def column(self, key: str) -> np.ndarray:
-        return np.array([label[key] for label in self.labels])
+    possible: Line
+    impossible: Line
 
     @property
-    def contexts(self) -> list[int]:
-        return self.labels[0]["contexts"]
-
-    @property
-    def videos(self) -> set[tuple[str, str]]:
-        """What the file covers: each pair's name, with that of its impossible video."""
-        return {(label["pair"], label["video"]) for label in self.labels}
-
-    def only(self, videos: set[tuple[str, str]]) -> "Pairs":
-        kept = [i for i, one in enumerate(self.labels) if (one["pair"], one["video"]) in videos]
-        return Pairs([self.labels[i] for i in kept], self.values[kept])
-
-    def labelled_like(self, other: "Pairs") -> "Pairs":
-        """With another file's groups, properties and tags for the same videos, so that rows match."""
-        return Pairs([label | {"contexts": self.contexts} for label in other.labels], self.values)
-
-    def wins(self, how: int = AVG, context: int = LOWEST, tie: float = 0.5) -> np.ndarray:
-        """1 for each pair whose impossible video is the more surprising, and 0 if it is the less."""
-        possible, impossible = self.values[:, :, how, context].T
-        return (impossible > possible) + tie * (impossible == possible)
-
-    def subsets(self) -> dict[str, list[np.ndarray]]:
-        """The rows of a table: all pairs, each group and each property, whole and by tag.
-
-        A row is a list of its groups' pairs, because its figure is the plain mean over its groups.
-        """
-        rows: dict[tuple[int, str, str], dict[str, list[int]]] = defaultdict(dict)
-        for i, label in enumerate(self.labels):
-            group, properties = label["group"], label.get("properties", [])
-            names = [(0, "overall"), (1, f"group {group}"), *((2, name) for name in properties)]
-            names = (
-                names[1:2] if group in PERTURBATIONS else names
-            )  # those are never averaged together
-            for kind, name in set(names):
-                for tag in {"", *label.get("tags", [])}:
-                    rows[kind, name, tag].setdefault(group, []).append(i)
-        return {
-            f"{name}, {tag}" if tag else name: [np.array(members) for members in groups.values()]
-            for (kind, name, tag), groups in sorted(rows.items())
-            if kind != 1 or rows.get((2, name.removeprefix("group "), tag)) != groups  # said once
-        }
-
-    def accuracy(self, groups: list[np.ndarray], context: int = LOWEST) -> float:
-        """The headline, in percent: Avg surprise, the minimum over contexts, a tie counting half."""
-        wins = self.wins(AVG, context)
-        return 100 * float(np.mean([wins[members].mean() for members in groups]))
-
-    @property
-    def is_part(self) -> bool:
-        return len(self.labels) < self.labels[0].get("whole", 0)
-
-    def extent(self) -> str:
-        count, first = len(self.labels), self.labels[0]
-        if self.is_part:
-            return f"a part of {first.get('dataset')}: {count:,} of its {first['whole']:,} pairs"
-        return counted(count, "pair") + (f" of {first['dataset']}" if "dataset" in first else "")
+    def scene(self) -> str:
+        """Pairs of one scene are one piece of evidence."""
+        scene = self.impossible["scene"]
+        # InfLevel films each event with three cameras, which older files list as three scenes.
+        if self.impossible.get("dataset") == "inflevel":
+            return re.sub(r"\b(center|left|right)__", "", scene)
+        return scene
 
 
-def pair_up(lines: list[Line], path: Path | str) -> Pairs:
-    halves: dict[str, list[Line]] = defaultdict(list)
-    for line in lines:
-        if "pair" in line:
-            halves[line["pair"]].append(line)
-    if not halves:
-        raise BadInput(f"{path}: holds no labelled pairs, so there is no accuracy to measure")
-    labels, ordered = [], []
-    contexts = next(iter(halves.values()))[0]["contexts"]
-    for name, pair in sorted(halves.items()):
-        pair.sort(key=lambda line: not line["possible"])
-        if [line["possible"] for line in pair] != [True, False]:
-            found = ", ".join(line["video"] for line in pair[:4])
-            way_out = "it needs one possible video and one impossible"
-            raise BadInput(f"{path}: pair {name} consists of {found}; {way_out}")
-        if any(line["contexts"] != contexts for line in pair):
-            raise BadInput(f"{path}: pair {name} has other contexts than the rest; split the file")
-        labels.append({key: pair[1][key] for key in LABELS if key in pair[1]})
-        ordered += pair
-    return Pairs(labels, summarise(ordered).reshape(len(labels), 2, 2, -1))
+# ---- Reading -------------------------------------------------------------------------------------
 
 
-def trajectories(lines: list[Line]) -> dict[str, np.ndarray] | None:
-    """The curves of a perturbation test, by kind and then scene. None, if the lines are anything else."""
-    kinds: dict[str, dict[str, np.ndarray]] = {name: {} for name in ("untouched", *PERTURBATIONS)}
-    for line in lines:
-        if line.get("group") not in PERTURBATIONS or "pair" not in line:
-            return None
-        kind = "untouched" if line["possible"] else line["group"]
-        kinds[kind][line["scene"]] = np.min(line["surprise"], axis=0)
-    kinds = {name: curves for name, curves in kinds.items() if curves}
-    scenes = sorted(set.intersection(*map(set, kinds.values())))
-    if len({len(curves[scene]) for curves in kinds.values() for scene in scenes}) != 1:
-        return None
-    return {name: np.array([curves[scene] for scene in scenes]) for name, curves in kinds.items()}
-
-
-def read(path: Path) -> list[Line]:
+def read(path: Path | str) -> list[Line]:
+    path = Path(path)
     if not path.is_file():
         raise BadInput(f"{path}: no such scores file; surprise.py writes one")
+    lines: list[Line] = []
     with path.open("rb") as file:
-        return [parse(row, path, number) for number, row in enumerate(file, 1) if row.strip()]
+        for number, row in enumerate(file, 1):
+            if not row.strip():
+                continue
+            line = parse(row, path, number)
+            # Much of a line repeats the one before. Holding that once halves a large file's memory.
+            for key in ("starts", "spans", "settings"):
+                if lines and key in line and line[key] == lines[-1].get(key):
+                    line[key] = lines[-1][key]
+            lines.append(line)
+    return lines
 
 
-def parse(row: bytes, path: Path, number: int) -> Line:
+def parse(row: bytes, path: Path | str, number: int) -> Line:
     try:
-        line = json.loads(row)
+        line = json.loads(row.decode("utf-8-sig"))
     except ValueError:
-        cause = "is not JSON; if a run was killed while writing it, run that command again"
-        raise BadInput(f"{path}: line {number} {cause}") from None
-    if problem := fault(line):
+        raise BadInput(
+            f"{path}: line {number} is not JSON in UTF-8; save the file as that, with one object "
+            "a line, or if a run was killed while writing it, run that command again"
+        ) from None
+    problem = fault(line)
+    if problem:
         raise BadInput(f"{path}: line {number} {problem}; see docs/formats.md")
     return line
 
 
+REQUIRED = {"video": str, "contexts": list, "surprise": list}
+LABELLED = {"pair": str, "possible": bool, "scene": str, "group": str}
+OPTIONAL = {"dataset": str, "model": str, "whole": int, "step": int, "settings": dict}
+
+
 def fault(line: Any) -> str | None:
+    """What is wrong with a line, if anything."""
     if not isinstance(line, dict) or line.get("format") != FORMAT:
         return f"is not a line of scores in format {FORMAT}"
-    kinds: dict[str, type] = {"video": str, "contexts": list, "surprise": list}
+
+    types = REQUIRED | {key: kind for key, kind in OPTIONAL.items() if line.get(key) is not None}
     if "pair" in line or "possible" in line:
-        kinds |= {"pair": str, "possible": bool, "scene": str, "group": str}
-    for key, kind in kinds.items():
+        types |= LABELLED
+    for key, kind in types.items():
         if not isinstance(line.get(key), kind):
             return f'needs a "{key}" of type {kind.__name__}'
     for key in ("properties", "tags"):
         names = line.get(key, [])
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             return f'needs a list of names as its "{key}"'
+    contexts = line["contexts"]
+    if not all(isinstance(frames, int | float) for frames in contexts):
+        return 'needs a list of numbers as its "contexts"'
+
     try:
-        curves = np.asarray(line["surprise"]).astype(
-            float, casting="same_kind", copy=False
-        )  # no text
+        # This cast refuses text, even "0.5".
+        curves = np.asarray(line["surprise"]).astype(float, casting="same_kind", copy=False)
     except (TypeError, ValueError):
         curves = np.empty(0)
-    if curves.ndim != 2 or len(curves) != len(line["contexts"]) or not curves.size:
+    if curves.ndim != 2 or len(curves) != len(contexts) or not curves.size:
         return 'needs a "surprise" with an equally long row of numbers for each context'
-    return None if np.isfinite(curves).all() else "has a surprise that is not a finite number"
+    if not np.isfinite(curves).all():
+        return "has a surprise that is not a finite number"
+    return None
+
+
+# ---- Pairing up ----------------------------------------------------------------------------------
+
+
+def pair_up(lines: list[Line], path: Path | str) -> list[Pair]:
+    """The labelled videos, as pairs in the order of their names."""
+    labelled = [line for line in lines if "pair" in line]
+    if not labelled:
+        raise BadInput(f"{path}: holds no labelled pairs, so there is no accuracy to measure")
+
+    first = labelled[0]
+    by_name = defaultdict(list)
+    for line in labelled:
+        changes = differences(origin(first), origin(line))
+        if changes:
+            raise BadInput(
+                f"{path}: mixes two models or protocols, as {first['video']} and {line['video']} "
+                f"differ in {', '.join(changes)}; give each its own file"
+            )
+        if line["contexts"] != first["contexts"]:
+            raise BadInput(
+                f"{path}: pair {line['pair']} has other contexts than the rest; split the file"
+            )
+        by_name[line["pair"]].append(line)
+
+    pairs = []
+    for name, videos in sorted(by_name.items()):
+        possible = [line for line in videos if line["possible"]]
+        impossible = [line for line in videos if not line["possible"]]
+        if len(possible) != 1 or len(impossible) != 1:
+            found = ", ".join(line["video"] for line in videos[:4])
+            raise BadInput(
+                f"{path}: pair {name} consists of {found}; "
+                "it needs one possible video and one impossible"
+            )
+        pairs.append(Pair(possible[0], impossible[0]))
+    return pairs
+
+
+def origin(line: Line) -> dict[str, Any]:
+    """All that a line says of the model and the protocol that made it."""
+    settings = line.get("settings") or {}
+    # A run may be renamed, so its name counts only where no fingerprint says what it is.
+    if "weights" in settings:
+        return settings
+    return {"model": line.get("model"), "step": line.get("step"), "weights": None} | settings
+
+
+def differences(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
+    """In words, where two dictionaries disagree. What only one of them states is left out."""
+    return [f"{key} ({a[key]} and {b[key]})" for key in a if key in b and a[key] != b[key]]
+
+
+def extent(pairs: list[Pair]) -> str:
+    """How many pairs of what, so that a part of a set is never reported as the whole."""
+    line = pairs[0].impossible
+    dataset = line.get("dataset")
+    if is_part(pairs):
+        return f"a part of {dataset or 'the set'}: {len(pairs):,} of its {line['whole']:,} pairs"
+    if dataset:
+        return f"{counted(len(pairs), 'pair')} of {dataset}"
+    return counted(len(pairs), "pair")
+
+
+def is_part(pairs: list[Pair]) -> bool:
+    return len(pairs) < (pairs[0].impossible.get("whole") or 0)
+
+
+# ---- The rows of a table -------------------------------------------------------------------------
+
+Section = dict[tuple[str, str], dict[str, list[int]]]  # (name, tag) to each group's indices
+
+
+def subsets(pairs: list[Pair]) -> dict[str, list[np.ndarray]]:
+    """All pairs, each group and each property, both whole and by tag ("solidity, occluded").
+
+    A row holds the indices of each of its groups' pairs, as its figure is a mean over its groups.
+    """
+    # Recolouring is meant not to surprise and teleporting is, so their mean would say nothing.
+    pooled = not shares_untouched(pairs)
+
+    overall: Section = defaultdict(dict)
+    groups: Section = defaultdict(dict)
+    properties: Section = defaultdict(dict)
+    for index, pair in enumerate(pairs):
+        group = pair.impossible["group"]
+        for tag in {"", *pair.impossible.get("tags", [])}:
+            groups[group, tag].setdefault(group, []).append(index)
+            if pooled:
+                overall["overall", tag].setdefault(group, []).append(index)
+                for name in property_rows(pair):
+                    properties[name, tag].setdefault(group, []).append(index)
+
+    # A group that is a property of the same name is listed once, as the property.
+    distinct = {
+        (f"group {group}", tag): members
+        for (group, tag), members in groups.items()
+        if properties.get((group, tag)) != members
+    }
+    rows = {}
+    for section in (overall, distinct, properties):
+        for (name, tag), members in sorted(section.items()):
+            title = f"{name}, {tag}" if tag else name
+            rows[title] = [np.array(indices) for indices in members.values()]
+    return rows
+
+
+def property_rows(pair: Pair) -> set[str]:
+    """The rows for a pair's properties. One that is called "overall" must not displace that row."""
+    names = pair.impossible.get("properties", [])
+    return {"property overall" if name == "overall" else name for name in names}
+
+
+# ---- Perturbation tests --------------------------------------------------------------------------
+
+
+def shares_untouched(pairs: list[Pair]) -> bool:
+    """Are these visual and physical changes to the same trajectories, and not just so named?"""
+    if {pair.impossible["group"] for pair in pairs} != set(PERTURBATIONS):
+        return False
+    untouched: dict[str, dict[str, Line]] = {group: {} for group in PERTURBATIONS}
+    for pair in pairs:
+        untouched[pair.impossible["group"]][pair.scene] = pair.possible
+    visual, physical = untouched.values()
+    scenes = visual.keys() & physical.keys()
+    return bool(scenes) and all(same_video(visual[scene], physical[scene]) for scene in scenes)
+
+
+def same_video(a: Line, b: Line) -> bool:
+    if a.get("checksum") and b.get("checksum"):
+        return a["checksum"] == b["checksum"]
+    if np.shape(a["surprise"]) != np.shape(b["surprise"]):
+        return False
+    return np.allclose(a["surprise"], b["surprise"], rtol=1e-3)
+
+
+def trajectories(pairs: list[Pair]) -> dict[str, np.ndarray] | None:
+    """A perturbation test's curves by kind, each (scenes, steps). None for any other scores."""
+    groups = {pair.impossible["group"] for pair in pairs}
+    one_kind = len(groups) == 1 and groups <= set(PERTURBATIONS)
+    if not one_kind and not shares_untouched(pairs):
+        return None
+
+    kinds = ["untouched", *(group for group in PERTURBATIONS if group in groups)]
+    curves: dict[str, dict[str, np.ndarray]] = {kind: {} for kind in kinds}
+    for pair in pairs:
+        group = pair.impossible["group"]
+        if pair.scene in curves[group]:
+            return None  # a trajectory is perturbed once in each way
+        curves["untouched"][pair.scene] = np.min(pair.possible["surprise"], axis=0)
+        curves[group][pair.scene] = np.min(pair.impossible["surprise"], axis=0)
+
+    scenes = sorted(set.intersection(*(set(by_scene) for by_scene in curves.values())))
+    lengths = {len(curves[kind][scene]) for kind in kinds for scene in scenes}
+    if len(lengths) != 1:
+        return None
+    return {kind: np.array([curves[kind][scene] for scene in scenes]) for kind in kinds}

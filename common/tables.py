@@ -1,29 +1,50 @@
-"""The results of stats.py and probe.py, as tables for a terminal."""
+"""Finished numbers in, tables for a terminal out."""
 
-import os
-from collections import defaultdict
-from collections.abc import Set
-from pathlib import Path
+import textwrap
 from typing import Any
 
+from common import matching, scores
+from common.matching import Files
+from common.scores import Pair
+
 Result = dict[str, Any]
-HEADLINE = "Pair accuracy in % [95% interval]: Avg surprise, minimum over contexts, ties count half"
-PAPER = "the paper's protocol: best context on the evaluation data, ties wrong"
+Layout = dict[str, dict[str, str]]  # a row's label, then a column, to a name in scores.subsets
+
+CONDITIONS = ("visible", "occluded")  # the tags that get a column
+HOW_TO_READ = (
+    "Pair accuracy is the percentage of pairs in which the impossible video is the more "
+    "surprising, so chance is 50."
+)
+ON_CONDITIONS = "A violation happens in plain view (visible) or out of sight (occluded)."
+BASELINES = {
+    "untrained": "untrained (the network with random weights)",
+    "copy": "copy (a repeat of the last frame seen)",
+}
+PAPERS = (
+    "The paper's protocol picks the best context on the test videos, which flatters any model, "
+    "and counts a tie as wrong."
+)
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
     """The first column is set to the left, and the others, which hold numbers, to the right."""
     widths = [max(map(len, column)) for column in zip(header, *rows)]
-    lines = [header, ["-" * width for width in widths], *rows]
-    return "".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip() + "\n"
-        for name, *cells in lines
-    )
+    rule = ["-" * width for width in widths]
+    text = ""
+    for name, *cells in [header, rule, *rows]:
+        padded = [cell.rjust(width) for cell, width in zip(cells, widths[1:])]
+        text += "  ".join([name.ljust(widths[0]), *padded]).rstrip() + "\n"
+    return text
+
+
+def paragraph(*sentences: str) -> None:
+    text = " ".join(sentence for sentence in sentences if sentence)
+    if text:
+        print(textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False) + "\n")
 
 
 def interval(estimate: Result) -> str:
-    bounds = f" [{estimate['low']:.1f}, {estimate['high']:.1f}]" if "low" in estimate else ""
-    return f"{estimate['value']:.1f}{bounds}"
+    return f"{estimate['value']:.1f} [{estimate['low']:.1f}, {estimate['high']:.1f}]"
 
 
 def test(result: Result) -> str:
@@ -32,122 +53,244 @@ def test(result: Result) -> str:
     return f"t({result['df']:.1f}) = {result['t']:.1f}, p = {result['p']:.2g}"
 
 
-def files(results: dict[str, Result], videos: dict[str, Set[Any]]) -> None:
-    """Files that cover the same videos are set side by side. One that stands alone is given in full."""
-    alike = defaultdict(list)
-    for path in results:
-        alike[frozenset(videos[path])].append(path)
-    if len(alike) > 1:
-        print("The files cover different videos, so their figures cannot all be compared.\n")
-    for paths in alike.values():
-        if len(paths) == 1:
-            in_full(paths[0], results[paths[0]])
+# ---- Pair accuracy, by property ------------------------------------------------------------------
+
+
+def layout(pairs: list[Pair]) -> Layout:
+    """A row for each property and then overall; a column for each condition and then "all"."""
+    subsets = scores.subsets(pairs)
+    names = set()
+    for pair in pairs:
+        # A group stands in for its properties where it has none.
+        properties = scores.property_rows(pair) & subsets.keys()
+        names |= properties or {f"group {pair.impossible['group']}"} & subsets.keys()
+
+    labels = {name: name for name in sorted(names)}
+    if "overall" in subsets and len(names) == 1:  # the two rows would be the same
+        labels = {f"overall ({names.pop()})": "overall"}
+    elif "overall" in subsets:
+        labels["overall"] = "overall"
+
+    rows = {}
+    for label, name in labels.items():
+        cells = {tag: f"{name}, {tag}" for tag in CONDITIONS if f"{name}, {tag}" in subsets}
+        # Side by side, means over different groups would look like an effect of occlusion.
+        if any(len(subsets[cell]) != len(subsets[name]) for cell in cells.values()):
+            cells = {}
+        rows[label] = cells | {"all": name}
+    return rows
+
+
+def conditions(rows: Layout) -> list[str]:
+    return [tag for tag in CONDITIONS if any(tag in cells for cells in rows.values())]
+
+
+def percentages(cells: dict[str, str], columns: list[str], accuracy: dict[str, float]) -> list[str]:
+    return [f"{accuracy[cells[column]]:.1f}" if column in cells else "" for column in columns]
+
+
+def on_overall(pairs: list[Pair]) -> str:
+    groups = len({pair.impossible["group"] for pair in pairs})
+    if groups == 1 or scores.shares_untouched(pairs):
+        return ""
+    by_property = all(
+        pair.impossible.get("properties") == [pair.impossible["group"]] for pair in pairs
+    )
+    return f"Overall is the mean of all {groups} {'properties' if by_property else 'groups'}."
+
+
+def accuracies(pairs: list[Pair], accuracy: dict[str, float]) -> None:
+    """One model in short. `accuracy` has a percentage for each name in scores.subsets(pairs)."""
+    rows = layout(pairs)
+    columns = [*conditions(rows), "all"]
+    body = [[label, *percentages(cells, columns, accuracy)] for label, cells in rows.items()]
+    print(f"Pair accuracy on {scores.extent(pairs)}\n")
+    print(table(["", *columns], body))
+    paragraph(HOW_TO_READ, ON_CONDITIONS if conditions(rows) else "", on_overall(pairs))
+
+
+def values(result: Result) -> dict[str, float]:
+    return {name: row["avg"]["accuracy"]["value"] for name, row in result["rows"].items()}
+
+
+def files(every: Files, results: dict[str, Result]) -> None:
+    """Files that cover the same videos stand side by side. One that is alone is given in full."""
+    sets = matching.by_videos(every)
+    if len(sets) > 1:
+        paragraph("The files cover different videos, so their figures cannot all be compared.")
+    for alike in sets:
+        if len(alike) == 1:
+            [(path, pairs)] = alike.items()
+            in_full(path, pairs, results[path])
         else:
-            names = short_names(paths)
-            for i in range(0, len(paths), 4):
-                side_by_side({names[path]: results[path] for path in paths[i : i + 4]})
+            side_by_side(alike, results)
     for path, result in results.items():
         if "perturbations" in result:
-            tests = result["perturbations"]["tests"].items()
-            body = [
-                [name, str(one["change"]), f"{one['mean']:.3g}", test(one)] for name, one in tests
-            ]
-            print(f"{path}: surprise at the change")
-            print(table(["", "step", "mean", "paired t-test, one-sided"], body))
+            perturbations(path, result["perturbations"])
 
 
-def in_full(path: str, result: Result) -> None:
-    rows, scores = result["rows"], ("avg", "max")
-    print(f"{path}: {result['extent']}\n\nHeadline: {HEADLINE}\nPaper: {PAPER}\n")
-    header = ["", "pairs", "headline", "paper", "accuracy, Max", "AUROC, Avg", "AUROC, Max"]
-    body = [
-        [name, str(row["pairs"]), interval(row["avg"]["accuracy"]), f"{row['paper']:.1f}"]
-        + [interval(row["max"]["accuracy"]), *(interval(row[how]["auroc"]) for how in scores)]
-        for name, row in rows.items()
-    ]
-    print(table(header, body))
-
-    contexts = list(map(str, next(iter(rows.values()))["by_context"]))
-    body = [[name, *(f"{v:.1f}" for v in row["by_context"].values())] for name, row in rows.items()]
-    print(table(["accuracy by frames of context", *contexts], body))
-    if body := [
-        [name, f"{row['relabelled']:.1f}"] for name, row in rows.items() if "relabelled" in row
-    ]:
-        print(table(["relabelled: uncut containers, longest context", "accuracy"], body))
-
-    kinds = [(kind, how) for kind in ("relative_surprise", "single_videos") for how in scores]
-    header = [f"{kind.replace('_', ' ')}, {how.title()}" for kind, how in kinds]
-    body = [[name, *(test(row[how][kind]) for kind, how in kinds)] for name, row in rows.items()]
-    print(table(["impossible above possible?", *header], body))
-
-
-def side_by_side(results: dict[str, Result]) -> None:
-    columns = [result["rows"] for result in results.values()]
-    body = [
-        [name, str(row["pairs"])]
-        + [interval(rows[name]["avg"]["accuracy"]) if name in rows else "" for rows in columns]
-        for name, row in columns[0].items()
-    ]
-    if "overall" in columns[0]:
+def in_full(path: str, pairs: list[Pair], result: Result) -> None:
+    """What a paper would report of one model."""
+    rows = layout(pairs)
+    columns = conditions(rows)
+    body = []
+    for label, cells in rows.items():
+        row = result["rows"][cells["all"]]
         body.append(
-            ["overall, as the paper*", "", *(f"{rows['overall']['paper']:.1f}" for rows in columns)]
-        )
-    print(f"{next(iter(results.values()))['extent']}\n{HEADLINE}\n")
-    print(table(["", "pairs", *results], body) + f"* {PAPER}\n")
-
-
-def comparison(result: Result, first: str, second: str) -> None:
-    print(f"A: {first}\nB: {second}\nOn {result['extent']}.\n{result.get('note', '')}")
-    if "paired" in result:
-        body = [
             [
-                name,
-                *(f"{mean:.1f}" for mean in row["means"]),
-                interval(row["difference"]),
-                f"{row['p']:.2g}",
+                label,
+                str(row["pairs"]),
+                *percentages(cells, columns, values(result)),
+                interval(row["avg"]["accuracy"]),
+                f"{row['paper']:.1f}",
+                f"{row['max']['auroc']['value']:.1f}",
             ]
-            for name, row in result["paired"].items()
-        ]
-        print(f"Is A above B? A paired bootstrap over scenes.\n{HEADLINE}\n")
-        return print(table(["", "A", "B", "A - B", "p"], body))
-    for protocol, title in [("headline", "the headline accuracy"), ("paper", PAPER)]:
-        body = [
-            [name, *(f"{mean:.1f} ({sd:.1f})" for mean, sd in zip(row["means"], row["sds"]))]
-            + [test(row) if "t" in row else "", interval(row["g"]) if "g" in row else ""]
-            + [row.get("note", "")]
-            for name, row in result[protocol].items()
-        ]
-        print(f"Is A above B, by {title}?\n")
-        print(
-            table(["", "A, mean (SD)", "B, mean (SD)", "Welch, one-sided", "Hedges' g", ""], body)
         )
+    print(f"{path}: {result['extent']}\n")
+    header = ["pair accuracy", "pairs", *columns, "all [95% interval]", "paper's protocol", "AUROC"]
+    print(table(header, body))
+    paragraph(
+        HOW_TO_READ,
+        ON_CONDITIONS if columns else "",
+        on_overall(pairs),
+        PAPERS,
+        "AUROC tells single videos apart by their Max surprise.",
+    )
+
+    # The benchmark's own subsets, such as IntPhys 2's difficulties and InfLevel's uncut containers.
+    tags = {tag for pair in pairs for tag in pair.impossible.get("tags", [])} - set(CONDITIONS)
+    body = []
+    for tag in sorted(tags):
+        row = result["rows"].get(f"overall, {tag}")
+        if row:
+            body.append([tag, str(row["pairs"]), interval(row["avg"]["accuracy"])])
+        if row and "relabelled" in row:
+            body.append(["uncut, longest context", str(row["pairs"]), f"{row['relabelled']:.1f}"])
+    if body:
+        print(table(["by tag", "pairs", "all [95% interval]"], body))
+
+    if "overall" in result["rows"]:
+        avg = result["rows"]["overall"]["avg"]
+        print("Is Avg surprise higher for the impossible video? One-sided t-tests, overall:")
+        print(f"  by scene: {test(avg['by_scene']['relative_surprise'])}")
+        print(f"  by pair, as in the paper: {test(avg['relative_surprise'])}\n")
 
 
-def probes(results: dict[str, Result]) -> None:
-    columns = [(kind, key) for kind in ("linear", "mlp") for key in ("mse", "r")]
-    body = [
-        [label, *(f"{row[kind][key]:.3f}" for kind, key in columns)]
-        for name, result in results.items()
-        for label, row in [(name, result), ("  untrained", result.get("untrained", {}))]
-        if "linear" in row
-    ]
-    print(table(["on held-out episodes", "linear MSE", "linear r", "MLP MSE", "MLP r"], body))
-    for name in (name for name, result in results.items() if "note" in result):
-        print(f"{name}: {results[name]['note']}")
+def side_by_side(alike: Files, results: dict[str, Result]) -> None:
+    """Several models on the same videos: each property, and then each model's overall figure."""
+    names = matching.names(alike)
+    pairs = next(iter(alike.values()))
+    rows = layout(pairs)
+    # Where two files label the same videos differently, only the rows that both have are shown.
+    known = set.intersection(*(set(results[path]["rows"]) for path in alike))
+    rows = {label: cells for label, cells in rows.items() if known >= set(cells.values())}
+    columns = conditions(rows)
+    if not all(set(cells) & set(columns) or cells["all"] == "overall" for cells in rows.values()):
+        columns.append("all")
+    properties = {label: cells for label, cells in rows.items() if set(cells) & set(columns)}
+
+    print(f"Pair accuracy on {scores.extent(pairs)}\n")
+    paths = list(alike) if properties else []
+    for start in range(0, len(paths), 4):  # four models fit a terminal
+        text = ["", *table([""], [[label] for label in properties]).splitlines()]
+        for path in paths[start : start + 4]:
+            accuracy = values(results[path])
+            body = [["", *percentages(cells, columns, accuracy)] for cells in properties.values()]
+            block = ["  " + names[path], *table(["", *columns], body).splitlines()]
+            width = max(map(len, text)) + 2
+            text = [left.ljust(width) + right for left, right in zip(text, block)]
+        print("\n".join(line.rstrip() for line in text) + "\n")
+
+    if "overall" in known:
+        body = []
+        for path in alike:
+            row = results[path]["rows"]["overall"]
+            body.append([names[path], interval(row["avg"]["accuracy"]), f"{row['paper']:.1f}"])
+        print(table(["", "overall [95% interval]", "paper's protocol"], body))
+
+    models = {pairs[0].impossible.get("model") for pairs in alike.values()}
+    baselines = " and ".join(words for name, words in BASELINES.items() if name in models)
+    paragraph(
+        HOW_TO_READ,
+        ON_CONDITIONS if conditions(rows) else "",
+        f"Only a score above {baselines} is owed to learning." if baselines else "",
+    )
+    if "overall" in known:
+        paragraph(on_overall(pairs), PAPERS)
+    paragraph(matching.settings_note(alike))
 
 
-def short_names(paths: list[str]) -> dict[str, str]:
-    """Each path, less the folders that all of them share, and less .jsonl."""
-    shared = os.path.commonpath([Path(path).absolute().parent for path in paths])
-    return {path: os.path.relpath(path, shared).removesuffix(".jsonl") for path in paths}
+def perturbations(path: str, result: Result) -> None:
+    body = []
+    for name, found in result["tests"].items():
+        body.append([name, str(found["change"]), f"{found['mean']:.3g}", test(found)])
+    print(f"{path}: surprise at the change\n")
+    print(table(["", "step", "mean", "paired t-test, one-sided"], body))
+
+
+# ---- Comparisons ---------------------------------------------------------------------------------
 
 
 def side_name(paths: list[str]) -> str:
-    return paths[0] + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+    if len(paths) == 1:
+        return paths[0]
+    return f"{paths[0]} and {len(paths) - 1} more"
 
 
-def main_rows(tables: list[Result]) -> list[str]:
-    """The rows for a figure: overall and each property, or each group where there are no properties."""
-    names = list(dict.fromkeys(name for rows in tables for name in rows))
-    ungrouped = [name for name in names if not name.startswith("group ")]
-    return ungrouped if any(not name.startswith("overall") for name in ungrouped) else names
+def comparison(result: Result, rows: Layout, first: list[str], second: list[str]) -> None:
+    print(f"A: {side_name(first)}\nB: {side_name(second)}\nOn {result['extent']}.\n")
+    paragraph(result.get("note", ""))
+    if "paired" in result:
+        two_networks(result["paired"], rows)
+    else:
+        print("Is A above B in pair accuracy?\n")
+        two_recipes(result["headline"], rows)
+        print("Is A above B by the paper's protocol?\n")
+        two_recipes(result["paper"], rows)
+        paragraph(HOW_TO_READ, PAPERS, "No p is corrected for multiple tests.")
+
+
+def two_networks(results: dict[str, Result], rows: Layout) -> None:
+    body = []
+    for label, cells in rows.items():
+        row = results.get(cells["all"])
+        if row:
+            means = [f"{mean:.1f}" for mean in row["means"]]
+            body.append([label, *means, interval(row["difference"]), f"{row['p']:.2g}"])
+    print("Is A above B in pair accuracy?\n")
+    print(table(["", "A", "B", "A - B [95% interval]", "p"], body))
+    paragraph(HOW_TO_READ, "Each p is from a one-sided permutation test over scenes.")
+
+
+def two_recipes(results: dict[str, Result], rows: Layout) -> None:
+    body = []
+    notes: dict[str, list[str]] = {}
+    for label, cells in rows.items():
+        row = results.get(cells["all"])
+        if row:
+            means = [f"{mean:.1f} ({sd:.1f})" for mean, sd in zip(row["means"], row["sds"])]
+            welch = test(row) if "t" in row else ""
+            body.append([label, *means, welch, interval(row["g"]) if "g" in row else ""])
+        if row and "note" in row:
+            notes.setdefault(row["note"], []).append(label)
+    print(table(["", "A, mean (SD)", "B, mean (SD)", "Welch, one-sided", "Hedges' g"], body))
+    for note, labels in notes.items():
+        where = "Every row" if len(labels) == len(body) else ", ".join(labels)
+        paragraph(f"{where}: {note}.")
+
+
+# ---- Probes --------------------------------------------------------------------------------------
+
+
+def probes(results: dict[str, Result]) -> None:
+    body = []
+    for name, result in results.items():
+        for label, row in [(name, result), ("  untrained", result.get("untrained", {}))]:
+            if "linear" in row:
+                linear, mlp = row["linear"], row["mlp"]
+                numbers = [linear["mse"], linear["r"], mlp["mse"], mlp["r"]]
+                body.append([label, *(f"{number:.3f}" for number in numbers)])
+    print(table(["on held-out episodes", "linear MSE", "linear r", "MLP MSE", "MLP r"], body))
+    for name, result in results.items():
+        if "note" in result:
+            print(f"{name}: {result['note']}")
