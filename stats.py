@@ -1,271 +1,465 @@
 """Is the model more surprised by the impossible? Scores in; accuracy, intervals and tests out.
 
-    python stats.py runs/L/intphys.jsonl                      # one model, in full
+    python stats.py runs/L/intphys.jsonl                      # one model
     python stats.py runs/toy/toy*.jsonl                       # several, side by side
     python stats.py seed*/toy.jsonl --vs untrained*.jsonl     # is the first side better?
 
-It writes every number to stats.json, and draws stats.png. docs/statistics.md explains them.
+This is how a violation-of-expectation experiment is judged. Videos come in pairs, one possible and
+one impossible, and a model that expects physics to hold is more surprised by the second.
+
+It prints what a paper would report, writes every number to stats.json, and draws stats.png.
+docs/statistics.md explains each of them.
 """
 
 import argparse
-import functools
 import json
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.special
 
-from common import cli, plots, scores, tables
+from common import cli, matching, plots, scores, tables
 from common.cli import BadInput
-from common.scores import AVG, IMPOSSIBLE, LOWEST, MAX, POSSIBLE, Line, Pairs
+from common.scores import Pair
 
-DRAWS = 2000
-Groups = list[np.ndarray]  # a row of a table: the indices of each group's pairs
 Result = dict[str, Any]
-Accuracy = Callable[[Pairs, Groups], float]
+
+# Pairs come in groups, such as IntPhys's blocks and GRASP's scenarios. A row of a table, such as
+# "overall" or "solidity, occluded", is a list of groups, each given as the indices of its pairs.
+Groups = list[np.ndarray]
 
 
-def resample(pairs: Pairs) -> np.ndarray:
-    """A weight for each pair in each bootstrap draw: (pairs, 1 + DRAWS). Draw 0 is the data as it is.
+# ---- From surprise to accuracy -------------------------------------------------------------------
 
-    Pairs of one scene share frames, so they are one piece of evidence and get one weight. Weights are
-    exponential (the Bayesian bootstrap) rather than counts, so no draw ever loses a whole group.
+
+def avg_and_max(curves: np.ndarray) -> tuple[float, float]:
+    """Eq. S3: a video's surprise in one number, from its curves of shape (contexts, windows)."""
+    # Each window is judged by the length of context that predicts it best.
+    curve = curves.min(axis=0)
+    return curve.mean(), curve.max()
+
+
+class Surprises(NamedTuple):
+    """A file's videos in numbers. Of the two columns, possible is first and impossible second."""
+
+    avg: np.ndarray  # (pairs, 2)
+    max: np.ndarray  # (pairs, 2)
+    by_context: dict[int, np.ndarray]  # (pairs, 2) each: Avg, with one fixed length of context
+    scenes: np.ndarray  # (pairs,): a number for the scene that each pair is from
+
+
+def summarise(pairs: list[Pair]) -> Surprises:
+    contexts = pairs[0].possible["contexts"]
+    avg = np.empty((len(pairs), 2))
+    highest = np.empty((len(pairs), 2))
+    fixed = np.empty((len(contexts), len(pairs), 2))
+    for i, pair in enumerate(pairs):
+        for column, video in enumerate([pair.possible, pair.impossible]):
+            curves = np.array(video["surprise"], dtype=float)
+            avg[i, column], highest[i, column] = avg_and_max(curves)
+            fixed[:, i, column] = curves.mean(axis=1)
+    _, scenes = np.unique([pair.scene for pair in pairs], return_inverse=True)
+    return Surprises(avg, highest, dict(zip(contexts, fixed)), scenes)
+
+
+def wins(surprise: np.ndarray, tie: float = 0.5) -> np.ndarray:
+    """The paper's question, for each pair: is the impossible video the more surprising?"""
+    possible, impossible = surprise.T
+    # A model that cannot tell the two apart would have to guess, so a tie is worth half.
+    return np.where(impossible == possible, tie, impossible > possible)
+
+
+def pair_accuracy(surprise: np.ndarray, groups: Groups) -> float:
+    """The percentage of pairs won. As in the paper, a small group weighs as much as a large one."""
+    return 100 * float(np.mean([wins(surprise[group]).mean() for group in groups]))
+
+
+def papers_accuracy(surprises: Surprises, groups: Groups) -> float:
+    """The paper's protocol: a tie is wrong, and each group takes the context that suits it best.
+
+    That choice is made on the test videos themselves, which lifts even untrained networks above 50.
     """
-    scenes, scene_of = np.unique(pairs.column("scene"), return_inverse=True)
-    return scene_weights(len(scenes))[scene_of]
+    choices = [*surprises.by_context.values(), surprises.avg]
+    best = []
+    for group in groups:
+        accuracies = [wins(surprise[group], tie=0).mean() for surprise in choices]
+        best.append(max(accuracies))
+    return 100 * float(np.mean(best))
 
 
-@functools.lru_cache(maxsize=1)  # files of one set all get the same
-def scene_weights(count: int) -> np.ndarray:
-    return np.column_stack(
-        [np.ones(count), np.random.default_rng(0).standard_exponential((count, DRAWS))]
-    )
-
-
-def accuracy(wins: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """In each draw, the share of pairs whose impossible video is the more surprising."""
-    return wins @ weights / weights.sum(axis=0)
-
-
-def auroc(possible: np.ndarray, impossible: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """In each draw, the chance that a random impossible video is more surprising than a possible one."""
-    order = possible.argsort()
-    below = np.zeros((len(order) + 1, weights.shape[1]))
-    np.cumsum(weights[order], axis=0, out=below[1:])
-    under = below[np.searchsorted(possible[order], impossible, "left")]
-    up_to = below[np.searchsorted(possible[order], impossible, "right")]
-    return (weights * (under + up_to)).sum(axis=0) / 2 / below[-1] ** 2  # a tie counts half
-
-
-def estimate(by_group: list[np.ndarray], scenes: list[int], worst: float = 0) -> Result:
-    """The mean over groups in percent, and its 95% interval. `scenes` counts each group's.
-
-    A plain bootstrap of a perfect score gives [100, 100]. So the lower bound allows for one more scene
-    that is all wrong, and the upper for one all right. For coin flips, that is Clopper and Pearson's.
-    """
-    value, *draws = 100 * np.mean(by_group, axis=0)
-    evidence = len(scenes) ** 2 / sum(1 / count for count in scenes)  # their sum, or less if uneven
-    unseen = np.random.default_rng(1).beta(1, evidence, DRAWS)  # that scene's share of each draw
-    seen = (1 - unseen) * draws
-    low, high = np.quantile(seen + worst * unseen, 0.025), np.quantile(seen + 100 * unseen, 0.975)
-    return {"value": value, "low": min(low, value), "high": max(high, value)}
-
-
-def papers_accuracy(pairs: Pairs, groups: Groups) -> float:
-    """The paper's protocol: ties are wrong, and each group gets its best context, or their minimum."""
-    options = [pairs.wins(AVG, context, tie=0) for context in range(pairs.values.shape[-1])]
-    return 100 * float(np.mean([max(wins[group].mean() for wins in options) for group in groups]))
-
-
-def analyse(pairs: Pairs) -> Result:
-    """Everything about one file, for each row of its tables."""
-    weights, scenes, known = resample(pairs), pairs.column("scene"), {}
-
-    def draws(group: np.ndarray, how: int) -> tuple[np.ndarray, np.ndarray]:
-        if (key := (group.tobytes(), how)) not in known:  # a group stands in several rows
-            possible, impossible = pairs.values[group, :, how, LOWEST].T
-            mine = weights[group]
-            known[key] = accuracy(pairs.wins(how)[group], mine), auroc(possible, impossible, mine)
-        return known[key]
-
-    rows = {}
-    for name, groups in pairs.subsets().items():
-        members, sizes = np.concatenate(groups), [len(set(scenes[group])) for group in groups]
-        row: Result = {"pairs": len(members), "scenes": len(set(scenes[members]))}
-        for how, word in [(AVG, "avg"), (MAX, "max")]:
-            accuracies, aurocs = zip(*(draws(group, how) for group in groups))
-            surprise = pairs.values[members, :, how, LOWEST]
-            row[word] = {
-                "accuracy": estimate(list(accuracies), sizes),
-                "auroc": estimate(list(aurocs), sizes),
-                "relative_surprise": above_zero(surprise[:, IMPOSSIBLE] - surprise[:, POSSIBLE]),
-                "single_videos": welch(surprise[:, IMPOSSIBLE], surprise[:, POSSIBLE]),
-            }
-        row["paper"] = papers_accuracy(pairs, groups)
-        row["by_context"] = {c: pairs.accuracy(groups, i) for i, c in enumerate(pairs.contexts)}
-        if name.endswith(", uncut"):  # InfLevel, relabelled (the paper's section 5)
-            row["relabelled"] = row["by_context"][max(pairs.contexts)]
-        rows[name] = row
-    return {"extent": pairs.extent(), "rows": rows}
+# ---- The paper's tests ---------------------------------------------------------------------------
 
 
 def varies(values: np.ndarray) -> bool:
-    return bool(np.ptp(values) > 1e-12 * np.abs(values).max())  # by more than rounding
+    """Do the values differ by more than rounding? A t-test divides by their spread."""
+    return bool(np.ptp(values) > 1e-12 * np.abs(values).max())
 
 
-def p_value(t: float, df: float) -> float:
-    """The chance that Student's t is at least this large."""
-    return scipy.special.stdtr(df, -t)
+def t_test(t: float, df: float) -> Result:
+    """One-sided: p is the chance that Student's t is at least this large, were there no effect."""
+    return {"t": t, "df": df, "p": scipy.special.stdtr(df, -t)}
 
 
-def above_zero(values: np.ndarray) -> Result:
-    """The one-sided, one-sample t-test."""
-    mean, df = values.mean(), len(values) - 1
+def one_sample_t_test(values: np.ndarray) -> Result:
+    """Is the mean above 0? Given the differences within pairs, this is the paired t-test."""
+    mean = values.mean()
     if not varies(values):
         return {"mean": mean, "note": "no variance"}
     sd = values.std(ddof=1)
-    t = mean / sd * math.sqrt(len(values))
-    return {"mean": mean, "sd": sd, "t": t, "df": df, "p": p_value(t, df)}
+    standard_error = sd / math.sqrt(len(values))
+    return {"mean": mean, "sd": sd} | t_test(mean / standard_error, df=len(values) - 1)
 
 
 def welch(a: np.ndarray, b: np.ndarray) -> Result:
-    """Is the mean of `a` above that of `b`? Welch's one-sided test, and Hedges' g for the size.
+    """Is the mean of `a` above that of `b`? The paper asks this of trained and untrained networks.
 
-    A side that does not vary, such as a lone file, stands as a fixed value to test the other against.
+    Unlike Student's test, Welch's does not assume that the two sides vary equally.
     """
-    sizes, means = np.array([len(a), len(b)]), [a.mean(), b.mean()]
-    variances = np.array([side.var(ddof=1) if varies(side) else 0.0 for side in (a, b)])
-    result: Result = {"means": means, "sds": np.sqrt(variances).tolist()}
-    if not variances.any():
+    n_a, n_b = len(a), len(b)
+    var_a = a.var(ddof=1) if varies(a) else 0.0
+    var_b = b.var(ddof=1) if varies(b) else 0.0
+    difference = a.mean() - b.mean()
+    result: Result = {"means": [a.mean(), b.mean()], "sds": [math.sqrt(var_a), math.sqrt(var_b)]}
+
+    if var_a and var_b:
+        # The squared standard errors of the two means add up to that of their difference.
+        error_a = var_a / n_a
+        error_b = var_b / n_b
+        error = error_a + error_b
+        # The Welch-Satterthwaite equation: the noisier side sets the degrees of freedom.
+        df = error**2 / (error_a**2 / (n_a - 1) + error_b**2 / (n_b - 1))
+    elif var_a or var_b:
+        # A lone run shows no variance, yet another seed would have given another number. To take
+        # it as exact would find effects everywhere, so let it vary as much as the other side does.
+        variance = var_a or var_b
+        error = variance / n_a + variance / n_b
+        df = n_a - 1 if var_a else n_b - 1
+        side = "second" if var_a else "first"
+        result["note"] = f"no variance on the {side} side, which is taken to vary as the other does"
+    else:
         return result | {"note": "no variance on either side"}
-    if not variances.all():
-        result["note"] = f"no variance on the {'second' if variances[0] else 'first'} side"
-    errors, n = variances / sizes, sizes.sum()
-    t = (means[0] - means[1]) / math.sqrt(errors.sum())
-    df = errors.sum() ** 2 / (errors**2 / np.maximum(sizes - 1, 1)).sum()
-    result |= {"t": t, "df": df, "p": p_value(t, df)}
-    if n < 4:  # Hedges' correction would make every effect 0
-        return result
-    pooled = math.sqrt(variances @ (sizes - 1) / (n - 2))
-    g = (means[0] - means[1]) / pooled * (1 - 3 / (4 * n - 9))
-    margin = 1.96 * math.sqrt(n / sizes.prod() + g**2 / (2 * n))
-    return result | {"g": {"value": g, "low": g - margin, "high": g + margin}}
+
+    result |= t_test(difference / math.sqrt(error), df)
+    if n_a + n_b >= 4:  # with fewer, Hedges' correction makes every effect 0
+        result["g"] = hedges_g(a, b)
+    return result
 
 
-def paired(a: Pairs, b: Pairs, groups: Groups, weights: np.ndarray) -> Result:
-    """The difference between two files' accuracies, with the same scenes drawn for both.
+def hedges_g(a: np.ndarray, b: np.ndarray) -> Result:
+    """How large the difference is, in standard deviations, with its 95% confidence interval."""
+    n = len(a) + len(b)
+    pooled_variance = (len(a) * a.var() + len(b) * b.var()) / (n - 2)
+    cohens_d = (a.mean() - b.mean()) / math.sqrt(pooled_variance)
+    # Cohen's d comes out too large in small samples, and Hedges' factor corrects that.
+    g = cohens_d * (1 - 3 / (4 * n - 9))
+    standard_error = math.sqrt(n / (len(a) * len(b)) + g**2 / (2 * n))
+    return {"value": g, "low": g - 1.96 * standard_error, "high": g + 1.96 * standard_error}
 
-    Its p is how often it is as large when a coin decides, scene by scene, which file is which.
+
+def surprise_tests(surprise: np.ndarray) -> Result:
+    """Figure S1: are impossible videos more surprising than their partners, and than any video?"""
+    possible, impossible = surprise.T
+    return {
+        "relative_surprise": one_sample_t_test(impossible - possible),
+        "single_videos": welch(impossible, possible),
+    }
+
+
+def scene_means(surprise: np.ndarray, scenes: np.ndarray) -> np.ndarray:
+    """From (pairs, 2) to (scenes, 2).
+
+    A t-test needs independent samples. The paper gives it pairs, but those of one scene are cut
+    from the same frames, or show one event from several cameras. Scenes are independent.
     """
-    gains, scenes = a.wins() - b.wins(), a.column("scene")
-    sizes = [len(set(scenes[group])) for group in groups]
-    difference = estimate(
-        [accuracy(gains[group], weights[group]) for group in groups], sizes, worst=-100
-    )
-    coins = (
-        np.where(weights[group] > math.log(2), 1, -1) for group in groups
-    )  # ln 2 is their median
-    swapped = np.mean(
-        [gains[group] @ signs / len(group) for group, signs in zip(groups, coins)], axis=0
-    )
-    p = np.mean(swapped >= swapped[0] - 1e-12)
-    return {"means": [a.accuracy(groups), b.accuracy(groups)], "difference": difference, "p": p}
+    _, scene, counts = np.unique(scenes, return_inverse=True, return_counts=True)
+    sums = np.zeros((len(counts), 2))
+    np.add.at(sums, scene, surprise)
+    return sums / counts[:, None]
 
 
-def perturbations(lines: list[Line]) -> Result | None:
-    """LeWorldModel's test: at each step, a paired t-test of perturbed against untouched trajectories."""
-    curves = scores.trajectories(lines)  # for each kind: (trajectories, steps)
-    if curves is None:
-        return None
-    steps = [span[1] for span in lines[0].get("spans", [])] or lines[0].get("starts")
-    result: Result = {
-        "steps": steps or list(range(curves["untouched"].shape[1])),
-        "curves": {},
-        "tests": {},
-    }
-    for name, values in curves.items():
-        error = values.std(axis=0, ddof=len(values) > 1) / math.sqrt(len(values))
-        result["curves"][name] = {"mean": values.mean(axis=0).tolist(), "se": error.tolist()}
-    for high, low in [("visual", "untouched"), ("physical", "untouched"), ("physical", "visual")]:
-        if high in curves and low in curves:
-            gaps = np.where(
-                np.isclose(curves[high], curves[low], atol=0), 0, curves[high] - curves[low]
-            )
-            by_step = [above_zero(gap) for gap in gaps.T]
-            change = gaps.any(axis=0).argmax()  # the first step at which they differ
-            result["tests"][f"{high} - {low}"] = {
-                "change": result["steps"][change],
-                **by_step[change],
-                "by_step": by_step,
-            }
-    return result
+def auroc(surprise: np.ndarray, groups: Groups) -> float:
+    """The area under the ROC curve, in percent: can a video be judged without its partner?
+
+    It is the chance that a random impossible video is more surprising than a random possible one.
+    """
+    areas = []
+    for group in groups:
+        possible, impossible = surprise[group].T
+        # For each impossible video, count the possible ones that it beats. A tie is worth half.
+        ranked = np.sort(possible)
+        below = np.searchsorted(ranked, impossible, side="left")
+        below_or_tied = np.searchsorted(ranked, impossible, side="right")
+        beaten = (below + below_or_tied) / 2
+        areas.append(beaten.mean() / len(possible))
+    return 100 * float(np.mean(areas))
 
 
-def compare(first: list[Pairs], second: list[Pairs]) -> Result:
-    """Is the first side more accurate than the second, on the pairs that every file has?"""
-    covered = [pairs.videos for pairs in first + second]
-    common, every = set.intersection(*covered), set.union(*covered)
-    if not common:
-        raise BadInput(
-            "the files cover different videos, with no pair in common; --vs needs one set"
-        )
-    first, second = ([pairs.only(common) for pairs in side] for side in (first, second))
-    result: Result = {
-        "files": [len(first), len(second)],
-        "pairs": len(common),
-        "extent": first[0].extent(),
-    }
-    if common != every:
-        result["note"] = (
-            f"The files cover different videos: only {len(common):,} of their {len(every):,} pairs "
-            "are in all of them, and only those are compared."
-        )
-    rows = first[0].subsets()
-    if len(first) == len(second) == 1:
-        weights = resample(first[0])
-        return result | {"paired": {n: paired(first[0], second[0], rows[n], weights) for n in rows}}
-    protocols: dict[str, Accuracy] = {"headline": Pairs.accuracy, "paper": papers_accuracy}
-    for protocol, measure in protocols.items():
-        result[protocol] = {
-            name: welch(*(np.array([measure(p, groups) for p in side]) for side in (first, second)))
-            for name, groups in rows.items()
+def perturbation_tests(curves: dict[str, np.ndarray], steps: list[float]) -> Result:
+    """LeWorldModel's experiment: a teleported object should surprise, and a recoloured one less.
+
+    `curves` has the surprise of each kind of trajectory, as (scenes, steps).
+    """
+    result: Result = {"steps": steps, "curves": {}, "tests": {}}
+    for kind, values in curves.items():
+        sd = values.std(axis=0, ddof=1) if len(values) > 1 else np.zeros(len(steps))
+        standard_error = sd / math.sqrt(len(values))
+        result["curves"][kind] = {
+            "mean": values.mean(axis=0).tolist(),
+            "se": standard_error.tolist(),
         }
+
+    for high, low in [("visual", "untouched"), ("physical", "untouched"), ("physical", "visual")]:
+        if high not in curves or low not in curves:
+            continue
+        # Until the perturbation the two trajectories are the same, and differ only by rounding.
+        gaps = curves[high] - curves[low]
+        gaps[np.isclose(curves[high], curves[low], atol=0)] = 0
+        change = gaps.any(axis=0).argmax()  # the first step at which they differ
+        by_step = [one_sample_t_test(gap) for gap in gaps.T]
+        test = {"change": steps[change], **by_step[change], "by_step": by_step}
+        result["tests"][f"{high} - {low}"] = test
     return result
+
+
+# ---- How sure is that? The bootstrap -------------------------------------------------------------
+#
+# Other scenes would have given another accuracy. To see by how much, resample the scenes at hand
+# many times, and measure again each time.
+
+RESAMPLES = 2000
+
+# From a group's values, and weights of shape (pairs, resamples), to a percentage for each resample.
+Statistic = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def batches(length: int) -> Iterator[int]:
+    """How many resamples of this length to make at a time, so that memory stays small."""
+    size = max(1, 500_000 // length)
+    for done in range(0, RESAMPLES, size):
+        yield min(size, RESAMPLES - done)
+
+
+def bootstrap(
+    statistic: Statistic, values: np.ndarray, scenes: np.ndarray, rows: dict[str, Groups]
+) -> dict[str, np.ndarray]:
+    """For each row of a table, its statistic in every resample."""
+    rng = np.random.default_rng(0)
+    # A group stands in several rows, and is measured once for all of them.
+    distinct = {group.tobytes(): group for groups in rows.values() for group in groups}
+    measured: dict[bytes, list[np.ndarray]] = {key: [] for key in distinct}
+    for size in batches(len(scenes)):
+        # The classic bootstrap counts how often each scene is drawn, and can lose a small group
+        # altogether. The Bayesian bootstrap gives each scene an exponential weight, never 0.
+        weights = rng.standard_exponential((scenes.max() + 1, size))
+        for key, group in distinct.items():
+            measured[key].append(statistic(values[group], weights[scenes[group]]))
+
+    resamples = {}
+    for name, groups in rows.items():
+        by_group = [np.concatenate(measured[group.tobytes()]) for group in groups]
+        resamples[name] = np.mean(by_group, axis=0)
+    return resamples
+
+
+def weighted_percentage(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return 100 * (values @ weights) / weights.sum(axis=0)
+
+
+def weighted_auroc(surprise: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """`auroc` for one group, adding up the weights of videos where that counts them."""
+    possible, impossible = surprise.T
+    order = possible.argsort()
+    # Row k is the weight of the k least surprising possible videos.
+    lowest = np.zeros((len(order) + 1, weights.shape[1]))
+    np.cumsum(weights[order], axis=0, out=lowest[1:])
+    below = lowest[np.searchsorted(possible[order], impossible, side="left")]
+    below_or_tied = lowest[np.searchsorted(possible[order], impossible, side="right")]
+    beaten = np.vecdot(weights, below + below_or_tied, axis=0) / 2
+    total = lowest[-1]
+    return 100 * beaten / total**2
+
+
+def confidence_interval(
+    value: float, resamples: np.ndarray, scenes: np.ndarray, groups: Groups, worst: float = 0
+) -> Result:
+    """A percentage, with the range that holds the middle 95% of its resamples.
+
+    Every resample of a perfect score is perfect, and [100, 100] would claim too much. So the lower
+    bound allows for one more scene that is all wrong, and the upper for one that is all right. For
+    coin flips, that gives the exact interval of Clopper and Pearson.
+    """
+    # Groups of uneven size are worth fewer scenes than they hold, since each weighs the same.
+    counts = np.array([len(np.unique(scenes[group])) for group in groups])
+    effective_scenes = len(groups) ** 2 / (1 / counts).sum()
+    # This is the share that one more exponential weight would take of each resample.
+    share = np.random.default_rng(1).beta(1, effective_scenes, RESAMPLES)
+    low = np.quantile((1 - share) * resamples + share * worst, 0.025)
+    high = np.quantile((1 - share) * resamples + share * 100, 0.975)
+    return {"value": value, "low": min(low, value), "high": max(high, value)}
+
+
+def analyse(pairs: list[Pair]) -> Result:
+    """Everything about one file, for each row: overall, each group and each property."""
+    surprises = summarise(pairs)
+    scenes = surprises.scenes
+    rows = scores.subsets(pairs)
+
+    results: dict[str, Result] = {}
+    for name, groups in rows.items():
+        members = np.concatenate(groups)
+        by_context = {}
+        for context, surprise in surprises.by_context.items():
+            by_context[context] = pair_accuracy(surprise, groups)
+        results[name] = {
+            "pairs": len(members),
+            "scenes": len(np.unique(scenes[members])),
+            "paper": papers_accuracy(surprises, groups),
+            "by_context": by_context,
+        }
+        if name.endswith(", uncut"):  # Figure S6: InfLevel's uncut containers, at the most context
+            results[name]["relabelled"] = by_context[max(by_context)]
+
+    for measure, surprise in [("avg", surprises.avg), ("max", surprises.max)]:
+        accuracies = bootstrap(weighted_percentage, wins(surprise), scenes, rows)
+        aurocs = bootstrap(weighted_auroc, surprise, scenes, rows)
+        for name, groups in rows.items():
+            members = np.concatenate(groups)
+            interval = partial(confidence_interval, scenes=scenes, groups=groups)
+            results[name][measure] = {
+                "accuracy": interval(pair_accuracy(surprise, groups), accuracies[name]),
+                "auroc": interval(auroc(surprise, groups), aurocs[name]),
+                **surprise_tests(surprise[members]),
+                "note": "these two tests are the paper's, which take pairs to be independent",
+                "by_scene": surprise_tests(scene_means(surprise[members], scenes[members])),
+            }
+
+    result: Result = {"extent": scores.extent(pairs), "rows": results}
+    curves = scores.trajectories(pairs)
+    if curves:
+        result["perturbations"] = perturbation_tests(curves, scores.steps(pairs, curves))
+    return result
+
+
+# ---- Is one model better than another? -----------------------------------------------------------
+
+
+def permutation_test(gains: np.ndarray, scenes: np.ndarray, groups: Groups) -> float:
+    """The one-sided p of one network's gains over another, which are given pair by pair.
+
+    Were the two equally good, it would not matter which of them had which result on a scene. So
+    swap them at random, scene by scene, and see how often chance gives a gain as large.
+    """
+    # Each scene's part in the row's gain. Where the two networks agree, a swap changes nothing.
+    parts = np.zeros(scenes.max() + 1)
+    for group in groups:
+        np.add.at(parts, scenes[group], gains[group] / len(group) / len(groups))
+    parts = parts[parts != 0]
+    observed = parts.sum()
+
+    rng = np.random.default_rng(0)
+    as_large = 0
+    for size in batches(len(scenes)):
+        signs = rng.choice([-1, 1], (size, len(parts)))
+        as_large += np.sum(signs @ parts >= observed - 1e-12)  # equal, to within rounding, counts
+    # The data as they are count as one more permutation, so p is never 0.
+    return (as_large + 1) / (RESAMPLES + 1)
+
+
+def compare_networks(a: Surprises, b: Surprises, rows: dict[str, Groups]) -> Result:
+    """One file against one. Both saw the same scenes, so the scenes are the samples."""
+    gains = wins(a.avg) - wins(b.avg)
+    resamples = bootstrap(weighted_percentage, gains, a.scenes, rows)
+    results = {}
+    for name, groups in rows.items():
+        means = [pair_accuracy(a.avg, groups), pair_accuracy(b.avg, groups)]
+        gain = means[0] - means[1]
+        results[name] = {
+            "means": means,
+            "difference": confidence_interval(gain, resamples[name], a.scenes, groups, worst=-100),
+            "p": permutation_test(gains, a.scenes, groups),
+        }
+    return {"paired": results}
+
+
+def compare_recipes(a: list[Surprises], b: list[Surprises], rows: dict[str, Groups]) -> Result:
+    """Several seeds on a side, as in the paper. Each network's accuracy is one sample."""
+    results: Result = {"headline": {}, "paper": {}}
+    for name, groups in rows.items():
+        results["headline"][name] = welch(
+            np.array([pair_accuracy(seed.avg, groups) for seed in a]),
+            np.array([pair_accuracy(seed.avg, groups) for seed in b]),
+        )
+        results["paper"][name] = welch(
+            np.array([papers_accuracy(seed, groups) for seed in a]),
+            np.array([papers_accuracy(seed, groups) for seed in b]),
+        )
+    return results
+
+
+def compare(files: dict[str, list[Pair]], first: list[str], second: list[str]) -> Result:
+    """Are the first files more accurate than the second, on the pairs that every file has?"""
+    for side in (first, second):
+        matching.check_seeds({path: files[path] for path in side})
+    files, on_videos = matching.on_shared_pairs(files)
+    notes = [on_videos, matching.settings_note(files)]
+
+    pairs = files[first[0]]
+    rows = scores.subsets(pairs)
+    a = [summarise(files[path]) for path in first]
+    b = [summarise(files[path]) for path in second]
+    if len(a) == len(b) == 1:
+        result = compare_networks(a[0], b[0], rows)
+        notes.append(
+            "One file against one compares two networks, not two recipes: another seed of either "
+            "may do better or worse. To compare recipes, give several seeds on each side."
+        )
+    else:
+        result = compare_recipes(a, b, rows)
+
+    result |= {"files": [len(a), len(b)], "pairs": len(pairs), "extent": scores.extent(pairs)}
+    if any(notes):
+        result["note"] = " ".join(note for note in notes if note)
+    return result
+
+
+# ---- The command ---------------------------------------------------------------------------------
 
 
 def main() -> None:
     args = parse()
-    pairs, files = {}, {}
-    for path in args.scores + args.vs:
-        pairs[path] = scores.pair_up(lines := scores.read(Path(path)), path)
-        files[path] = analyse(pairs[path])
-        if test := perturbations(lines):
-            files[path]["perturbations"] = test
-    results: Result = {"files": files}
-    if args.vs:
-        results["comparison"] = compare(
-            *([pairs[p] for p in side] for side in (args.scores, args.vs))
-        )
-        sides = {tables.side_name(side): side for side in (args.scores, args.vs)}
-        tables.comparison(results["comparison"], *sides)
-    else:
-        sides = {name: [path] for path, name in tables.short_names(list(files)).items()}
-        tables.files(files, {path: one.videos for path, one in pairs.items()})
+    files = {path: scores.pair_up(scores.read(path), path) for path in args.scores + args.vs}
 
-    first, command = Path(args.scores[0]), repr([args.scores, args.vs]).encode()
-    suffix = f"-{zlib.crc32(command):08x}" if len(files) > 1 else ""
-    out = args.out or first.with_name(f"{first.stem}-stats{suffix}")
+    results: Result = {}
+    if args.vs:
+        results["comparison"] = compare(files, args.scores, args.vs)
+    results["files"] = {path: analyse(pairs) for path, pairs in files.items()}
+
+    # Write first and print after, so that the files exist even if no one reads to the end.
+    out = args.out or default_folder(args.scores, args.vs)
     out.mkdir(parents=True, exist_ok=True)
     (out / "stats.json").write_text(json.dumps(results, indent=1, allow_nan=False))
-    if all("perturbations" in result for result in files.values()):
-        plots.perturbations(files, out / "stats.png")
+    sides = [args.scores, args.vs] if args.vs else [[path] for path in files]
+    plots.stats(files, results["files"], sides, out / "stats.png")
+
+    if args.vs:
+        tables.comparison(results["comparison"], files, args.scores, args.vs)
     else:
-        plots.accuracies(files, sides, out / "stats.png")
-    print(f"Wrote {out / 'stats.json'} and {out / 'stats.png'}")
+        tables.files(files, results["files"])
+    print(f"Wrote every number to {out / 'stats.json'}, and drew {out / 'stats.png'}")
+
+
+def default_folder(first: list[str], second: list[str]) -> Path:
+    """Beside the first file. Several files get a suffix, so that no command overwrites another."""
+    path = Path(first[0])
+    if len(first + second) == 1:
+        return path.with_name(f"{path.stem}-stats")
+    suffix = zlib.crc32(repr([first, second]).encode())
+    return path.with_name(f"{path.stem}-stats-{suffix:08x}")
 
 
 def parse() -> argparse.Namespace:
@@ -273,15 +467,13 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("scores", nargs="+", help="scores files, from surprise.py or from any other model")
     add("--vs", nargs="+", default=[], help="scores files to test the first ones against")
-    add(
-        "--out",
-        type=Path,
-        help="a folder for stats.json and stats.png (default: beside the scores)",
-    )
+    add("--out", type=Path, help="a folder for the two results (default: beside the scores)")
     args = parser.parse_args()
-    real = [Path(path).resolve() for path in args.scores + args.vs]
-    if twice := [path for path in real if real.count(path) > 1]:
-        raise BadInput(f"{twice[0]}: is named twice, and would count twice; name it once")
+
+    paths = [Path(path).resolve() for path in args.scores + args.vs]
+    for path in paths:
+        if paths.count(path) > 1:
+            raise BadInput(f"{path}: is named twice, and would count twice; name it once")
     return args
 
 

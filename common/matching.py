@@ -69,13 +69,14 @@ def protocol(pairs: list[Pair], *ignored: str) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in ("weights", *ignored)}
 
 
-def settings_note(files: Files) -> str:
+def settings_note(files: Files, *ignored: str) -> str:
     """A sentence for each way in which a file was scored differently from an earlier one."""
     sentences: dict[str, str] = {}
     paths = list(files)
+    protocols = {path: protocol(files[path], "seed", *ignored) for path in paths}
     for i, path in enumerate(paths):
         for earlier in paths[:i]:
-            changes = ", ".join(differences(protocol(files[earlier]), protocol(files[path])))
+            changes = ", ".join(differences(protocols[earlier], protocols[path]))
             if changes:
                 sentence = f"{earlier} and {path} were scored with different settings: {changes}."
                 sentences.setdefault(changes, sentence)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from common import tables
+from common import matching, tables
+from common.matching import Files
 from common.scores import Line
 from common.tables import Layout, Result
 
@@ -20,7 +21,7 @@ STYLE: Any = {
     "savefig.dpi": 120,
     "text.parse_math": False,  # a $ in a name is a $
 }
-BASELINES = {"untrained": "0.65", "copy": "0.3"}
+BASELINES = {"untrained": "0.65", "copy": "0.3", "people (test set)": "0.4"}
 PERTURBATIONS = {"untouched": "0.45", "visual": "C0", "physical": "C3"}
 
 
@@ -129,6 +130,22 @@ def pair(
 # ---- stats.py ------------------------------------------------------------------------------------
 
 
+def stats(files: Files, results: dict[str, Result], sides: list[list[str]], path: Path) -> None:
+    """The curves of perturbation tests, or else accuracies with a colour for each side's files."""
+    names = matching.names(files)
+    if all("perturbations" in result for result in results.values()):
+        perturbations({names[file]: results[file]["perturbations"] for file in files}, path)
+        return
+    rows: Layout = {}
+    for pairs in files.values():
+        rows |= tables.layout(pairs)
+    series = {}
+    for side in sides:
+        label = tables.side_name([names[file] for file in side])
+        series[label] = [results[file] for file in side]
+    accuracies(series, rows, path)
+
+
 def accuracies(sides: dict[str, list[Result]], rows: Layout, path: Path) -> None:
     """Pair accuracy by property: a lone file with its interval, or a dot for each of several."""
     columns = [*tables.conditions(rows), "all"]
@@ -189,7 +206,7 @@ def perturbations(tests: dict[str, Result], path: Path) -> None:
 
 
 def probes(results: dict[str, Result], shown: dict[str, dict[str, Any]], path: Path) -> None:
-    """Predicted against true: a column for each of the first six quantities, a row for each probe."""
+    """Predicted against true: a column for each of the first six quantities, a row a probe."""
     drawable = [name for name in shown if shown[name]]
     names = drawable[:6]
     figure = canvas(min(2 + 3 * len(names), SLIDE[0]), SLIDE[1])

@@ -245,7 +245,9 @@ def same_video(a: Line, b: Line) -> bool:
 def trajectories(pairs: list[Pair]) -> dict[str, np.ndarray] | None:
     """A perturbation test's curves by kind, each (scenes, steps). None for any other scores."""
     groups = {pair.impossible["group"] for pair in pairs}
-    one_kind = len(groups) == 1 and groups <= set(PERTURBATIONS)
+    # surprise.py gives a user's own videos a checksum and no data set, however they are named.
+    own = "checksum" in pairs[0].impossible and "dataset" not in pairs[0].impossible
+    one_kind = len(groups) == 1 and groups <= set(PERTURBATIONS) and not own
     if not one_kind and not shares_untouched(pairs):
         return None
 
@@ -263,3 +265,13 @@ def trajectories(pairs: list[Pair]) -> dict[str, np.ndarray] | None:
     if len(lengths) != 1:
         return None
     return {kind: np.array([curves[kind][scene] for scene in scenes]) for kind in kinds}
+
+
+def steps(pairs: list[Pair], curves: dict[str, np.ndarray]) -> list[float]:
+    """What to call each step of those curves: the frame that it predicts, where the lines say."""
+    count = curves["untouched"].shape[1]
+    line = pairs[0].possible
+    for named in ([span[1] for span in line.get("spans", [])], line.get("starts", [])):
+        if len(named) == count:
+            return named
+    return list(range(count))

@@ -237,7 +237,8 @@ def side_name(paths: list[str]) -> str:
     return f"{paths[0]} and {len(paths) - 1} more"
 
 
-def comparison(result: Result, rows: Layout, first: list[str], second: list[str]) -> None:
+def comparison(result: Result, every: Files, first: list[str], second: list[str]) -> None:
+    rows = layout(every[first[0]])
     print(f"A: {side_name(first)}\nB: {side_name(second)}\nOn {result['extent']}.\n")
     paragraph(result.get("note", ""))
     if "paired" in result:

@@ -1,125 +1,174 @@
 """Figures for a slide, in the manner of the paper's.
 
-    python -m extras.figures runs/L/*.jsonl --out figures/      # from scores: 1A, 2A, 2B, 3, S1, S4, S6
+    python -m extras.figures runs/L/*.jsonl --out figures/      # Figures 1A, 2A, 2B, 3, S1, S4, S6
     python -m extras.figures --model V-JEPA seed*/toy.jsonl --model untrained untrained*.jsonl
+    python -m extras.figures --emergence runs/toy/toy-step*.jsonl    # accuracy along training
+    python -m extras.figures --noise --model latent a*.jsonl --model pixels b*.jsonl
     python -m extras.figures --log runs/L/log.jsonl             # is it learning?
     python -m extras.figures --animate runs/toy/checkpoint.pt   # the toy model, being surprised
     python -m extras.figures --masks                            # what each kind of mask hides
 
-The files of one --model are seeds: their mean is drawn, with 1.96 SD around it. A lone file gets its
-bootstrap interval. 2A needs a model named untrained, and 2B scores of IntPhys.
+The files of one --model are seeds: their mean is drawn, with 1.96 SD around it. Any other file is a
+model of its own, with its bootstrap interval. 2A needs a model named untrained, and 2B IntPhys.
 """
 
+import argparse
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
-
-import matplotlib
 
 import stats
-from common import cli, scores
+from common import cli, matching, scores
 from common.cli import BadInput
-from common.scores import Pairs
-from extras.paper_figures import GREYS, Models, Scored, from_scores
-from extras.training_figures import four_masks, training_curves
-from stats import Result
+from common.matching import Files
+from common.scores import Pair
+from extras import paper_figures, sweep_figures, training_figures
+from extras.paper_figures import Models, Scored
 
-STYLE: Any = {
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "figure.constrained_layout.use": True,
-    "font.size": 12,
-    "legend.frameon": False,
-    "savefig.dpi": 130,
-    "text.parse_math": False,  # a $ in a name is a $
-}
+LABELS = ("scene", "group", "properties", "tags", "whole")
+
+
+def load(loose: list[str], named: list[list[str]]) -> list[tuple[str | None, str, list[Pair]]]:
+    """Each file's --model if it has one, its path, and its pairs."""
+    files: list[tuple[str | None, str, list[Pair]]] = []
+    for model, *paths in named:
+        if not paths:
+            raise BadInput("--model takes a name, and then that model's scores files")
+        for path in paths:
+            files.append((model, path, scores.pair_up(scores.read(path), path)))
+    for path in loose:
+        lines = scores.read(path)
+        if len(loose) > 1 and not any("pair" in line for line in lines):
+            print(f"{path} has no labelled pairs, and is left out.")  # as a folder's *.jsonl may
+            continue
+        files.append((None, path, scores.pair_up(lines, path)))
+    for _, path, pairs in files:
+        if "overall" not in scores.subsets(pairs):
+            raise BadInput(f"{path}: is a perturbation test, which stats.py draws; leave it out")
+    return files
 
 
 def gather(loose: list[str], named: list[list[str]]) -> dict[str, Models]:
-    """Sort files by data set and model. A file outside any --model goes by the name in its lines."""
-    if any(len(words) < 2 for words in named):
-        raise BadInput("--model takes a name, and then that model's scores files")
-    files = [(label, path, scores.read(Path(path))) for label, *paths in named for path in paths]
-    unnamed = [("", path, scores.read(Path(path))) for path in loose]
-    if len(loose) > 1:  # a folder's *.jsonl may hold own videos too, and has its controls first
-        unnamed = [file for file in unnamed if any("pair" in line for line in file[2])]
-        unnamed.sort(key=lambda file: (file[2][0].get("model") in GREYS, file[1].count("-")))
-    sets: dict[str, dict[str, list[Pairs]]] = defaultdict(lambda: defaultdict(list))
-    protocols: dict[tuple[str, str], Result] = {}
-    for label, path, lines in files + unnamed:
-        pairs = scores.pair_up(lines, path)
-        dataset = str(pairs.labels[0].get("dataset", "pairs"))
-        models, protocol = sets[dataset], {**lines[0].get("settings", {}), "weights": None}
-        if "overall" not in pairs.subsets():
-            raise BadInput(f"{path}: is a perturbation test, which stats.py draws; leave it out")
-        if (
-            not label
-        ):  # only untrained networks, scored alike, can be taken for seeds of one another
-            label = str(pairs.labels[0].get("model", Path(path).stem))
-            alike = protocols.setdefault((dataset, label), protocol) == protocol
-            label = path if label in models and not (label == "untrained" and alike) else label
-        if models[label] and pairs.contexts != models[label][0].contexts:
-            raise BadInput(
-                f"{path}: has other contexts than the rest of {label}; give it its own --model"
-            )
-        models[label].append(pairs)
-    return {dataset: on_shared_pairs(dataset, models) for dataset, models in sets.items()}
+    """The files by data set and then by model, in the order given, with the baselines last."""
+    seeds: dict[str, dict[str, Files]] = defaultdict(dict)
+    others: dict[str, Files] = defaultdict(dict)
+    for model, path, pairs in load(loose, named):
+        dataset = pairs[0].impossible.get("dataset") or "pairs"
+        models = seeds[dataset]
+        if model is None:
+            others[dataset][path] = pairs
+        elif path in models.setdefault(model, {}):
+            raise BadInput(f"{path}: is named twice, and would count twice; name it once")
+        else:
+            models[model][path] = pairs
+
+    for dataset, files in others.items():
+        for path, name in matching.names(files).items():
+            seeds[dataset][path if name in seeds[dataset] else name] = {path: files[path]}
+    return {dataset: side_by_side(models) for dataset, models in seeds.items()}
 
 
-def on_shared_pairs(dataset: str, models: dict[str, list[Pairs]]) -> Models:
-    """Bars that stand side by side must come from the same videos."""
-    files = [pairs for seeds in models.values() for pairs in seeds]
-    if not (shared := set.intersection(*(pairs.videos for pairs in files))):
-        raise BadInput(f"the files of {dataset} have no pair in common; draw them apart")
-    if any(pairs.videos != shared for pairs in files):
-        print(
-            f"The files of {dataset} differ: only the {len(shared):,} pairs in all of them are drawn."
-        )
+def side_by_side(models: dict[str, Files]) -> Models:
+    """Bars that stand together must come from the same videos, under the same labels."""
+    every: Files = {}
+    for files in models.values():
+        matching.check_seeds(files)
+        every |= files
+    every, on_videos = matching.on_shared_pairs(every)
+    for note in (on_videos, matching.settings_note(every)):
+        if note:
+            print(note)
 
-    def scored(pairs: Pairs) -> Scored:
-        pairs = pairs.only(shared).labelled_like(files[0].only(shared))
-        return Scored(pairs, stats.analyse(pairs)["rows"])
+    first = next(iter(every.values()))
+    scored: Models = {}
+    for model in sorted(models, key=lambda model: model in scores.BASELINES):
+        scored[model] = []
+        for path in models[model]:
+            pairs = [labelled_like(pair, other) for pair, other in zip(every[path], first)]
+            scored[model].append(Scored(pairs, stats.analyse(pairs)["rows"]))
+    return scored
 
-    return {label: list(map(scored, seeds)) for label, seeds in models.items()}
+
+def labelled_like(pair: Pair, other: Pair) -> Pair:
+    numbers = {key: value for key, value in pair.impossible.items() if key not in LABELS}
+    labels = {key: value for key, value in other.impossible.items() if key in LABELS}
+    return Pair(pair.possible, numbers | labels)
+
+
+def by_model(loose: list[str], named: list[list[str]]) -> dict[str, Files]:
+    """For --noise, where a model has many files. One outside any --model goes by its lines."""
+    models: dict[str, Files] = defaultdict(dict)
+    for model, path, pairs in load(loose, named):
+        models[model or pairs[0].impossible.get("model") or path][path] = pairs
+    return models
 
 
 def main() -> None:
+    args = parse()
+    figures = {}
+    errors = None
+    if args.log:
+        figures["training"] = training_figures.training_curves(args.log)
+    if args.masks:
+        figures["masks"] = training_figures.four_masks()
+    if args.emergence:
+        files = {path: pairs for _, path, pairs in load(args.emergence, [])}
+        figures["emergence"] = sweep_figures.emergence(files)
+    if args.noise:
+        figures["noise"] = sweep_figures.noise(by_model(args.scores, args.model))
+    else:
+        sets = gather(args.scores, args.model)
+        figures |= paper_figures.from_scores(sets)
+        errors = paper_figures.leaderboard_errors(sets.get("intphys", {}))
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    for name, figure in figures.items():
+        figure.savefig(args.out / f"{name}.png")
+    if errors:
+        paper_figures.figure_2b(errors).savefig(args.out / "2b.png")
+        paper_figures.report_errors(errors, args.out / "2b.json")
+        print(f"Wrote {args.out / '2b.png'}")
+    for name in figures:
+        print(f"Wrote {args.out / name}.png")
+    if args.animate:
+        from extras import animation  # here, because it needs torch
+
+        animation.write(args.animate, args.out / "surprise.gif")
+
+
+def parse() -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     add = parser.add_argument
-    add("scores", nargs="*", help="scores files")
+    add("scores", nargs="*", help="scores files, each a model of its own")
     add(
         "--model",
         nargs="+",
         action="append",
         default=[],
         metavar=("NAME", "SCORES"),
-        help="its files",
+        help="a model's name, and a scores file for each of its seeds",
     )
+    add("--emergence", nargs="+", default=[], metavar="SCORES", help="one run, at several steps")
+    add("--noise", action="store_true", help="draw the scores against their noise, as noise.png")
     add("--log", type=Path, help="a run's log.jsonl, to draw as training.png")
     add("--animate", type=Path, metavar="CHECKPOINT", help="a toy model, to draw as surprise.gif")
     add("--masks", action="store_true", help="draw the four kinds of mask, as masks.png")
     add("--out", type=Path, help="a folder (default: figures/ beside the first input)")
     args = parser.parse_args()
-    loose = [
-        path for path in args.scores if Path(path).name != "log.jsonl"
-    ]  # so that *.jsonl works
-    args.log = args.log or next((Path(path) for path in args.scores if path not in loose), None)
-    sets = gather(loose, args.model)
-    inputs = [*loose, *(words[1] for words in args.model), *filter(None, [args.log, args.animate])]
-    if not inputs and not args.masks:
-        parser.error("nothing to draw")
-    out = args.out or Path(*inputs[:1]).parent / "figures"
-    with matplotlib.rc_context(STYLE):
-        figures = [("training", training_curves(args.log))] if args.log else []
-        figures += [("masks", four_masks())] if args.masks else []
-        out.mkdir(parents=True, exist_ok=True)
-        for name, figure in [*figures, *(from_scores(sets, out) if sets else [])]:
-            figure.savefig(out / f"{name}.png")
-            print(f"Wrote {out / name}.png")
-        if args.animate:
-            from extras import animation  # here, because it needs torch
 
-            animation.write(args.animate, out / "surprise.gif")
+    # A run's *.jsonl takes in its training log as well.
+    logs = [path for path in args.scores if Path(path).name == "log.jsonl"]
+    args.scores = [path for path in args.scores if path not in logs]
+    if logs and not args.log:
+        args.log = Path(logs[0])
+
+    seeds = [path for _, *paths in args.model for path in paths]
+    given = [*args.scores, *seeds, *args.emergence, args.log, args.animate]
+    inputs = [Path(path) for path in given if path]
+    if not (inputs or args.masks or args.model):
+        parser.error("nothing to draw")
+    if args.out is None:
+        args.out = inputs[0].parent / "figures" if inputs else Path("figures")
+    return args
 
 
 if __name__ == "__main__":

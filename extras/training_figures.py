@@ -9,11 +9,12 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from common import plots
 from common.cli import BadInput
 
 CURVES = {
-    "loss": "loss (may rise: no cause for alarm)",
-    "spread": "spread of targets across clips",
+    "loss": "loss (it may rise)",
+    "spread": "spread of targets",
     "rank": "effective rank of targets",
     "lr": "learning rate",
     "weight_decay": "weight decay",
@@ -24,21 +25,24 @@ CURVES = {
 
 def training_curves(path: Path) -> Figure:
     try:
-        log = [json.loads(row) for row in path.read_bytes().split(b"\n")[:-1]]  # whole lines only
+        *rows, _ = path.read_bytes().split(b"\n")  # the run may be writing its last line just now
+        log = [json.loads(row) for row in rows]
         steps = [row["step"] for row in log]
     except (ValueError, KeyError, TypeError) as error:
         raise BadInput(f"{path}: not a training log; pass a run's log.jsonl") from error
     if not log:
         raise BadInput(f"{path}: has no steps yet; wait for the run")
-    figure = Figure(figsize=(14, 6))
+    figure = plots.canvas(*plots.SLIDE)
     for i, (key, title) in enumerate(CURVES.items(), 1):
         plot = figure.add_subplot(2, 4, i)
-        plot.plot(steps, [row.get(key, math.nan) for row in log], ".-" if len(log) < 50 else "-")
+        values = [row.get(key, math.nan) for row in log]
+        plot.plot(steps, values, ".-" if len(log) < 50 else "-")
         plot.set_title(title, fontsize=12)
         plot.set_xlabel("step")
         if key in ("spread", "rank", "clips_per_second"):
             plot.set_ylim(bottom=0)
-    if collapsed := [row["step"] for row in log if row.get("collapsed")]:
+    collapsed = [row["step"] for row in log if row.get("collapsed")]
+    if collapsed:
         figure.suptitle(f"The targets had collapsed, first at step {collapsed[0]}", color="red")
     return figure
 
@@ -47,23 +51,22 @@ def four_masks() -> Figure:
     """One clip's masks, as train.py draws them. Block and causal masks come in twos."""
     import masks  # here, because it needs torch
 
-    grid, colours = masks.Grid(8, 14, 14), to_rgba_array(["C0", "C1", "0.7"])
-    rows = [
-        (kind, mask)
-        for kind in masks.KINDS
-        for mask in masks.draw(kind, grid, np.random.default_rng(1))
-    ]
-    figure = Figure(figsize=(8.5, 6.5))
-    for plots, (kind, mask) in zip(figure.subplots(len(rows), grid.time), rows):
-        roles = np.full(grid.size, 2)
-        roles[mask.seen[0]], roles[mask.hidden[0]] = 0, 1
-        for plot, step in zip(plots, roles.reshape(grid)):
+    grid = masks.Grid(8, 14, 14)
+    rows = []
+    for kind in masks.KINDS:
+        rows += [(kind, mask) for mask in masks.draw(kind, grid, np.random.default_rng(1))]
+
+    labels = ["context", "target", "cut, to fit the batch"]
+    colours = to_rgba_array(["C0", "C1", "0.7"])
+    figure = plots.canvas(8.5, 6.5)
+    for panels, (kind, (context, target)) in zip(figure.subplots(len(rows), grid.time), rows):
+        roles = np.full(grid.size, 2)  # for each token, its place in `labels`
+        roles[context[0]] = 0
+        roles[target[0]] = 1
+        for plot, step in zip(panels, roles.reshape(grid)):
             plot.imshow(colours[step])
             plot.set(xticks=[], yticks=[], frame_on=False)
-        plots[0].set_ylabel(kind)
+        panels[0].set_ylabel(kind)
     figure.suptitle("16 frames: 8 time steps of 14 x 14 tokens, from left to right", fontsize=12)
-    labels = ["seen", "predicted", "cut, to fit the batch"]
-    figure.legend(
-        [Patch(color=colour) for colour in colours], labels, loc="outside lower center", ncols=3
-    )
+    plots.legend(figure, {label: Patch(color=ink) for label, ink in zip(labels, colours)})
     return figure
