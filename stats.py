@@ -16,7 +16,7 @@ import json
 import math
 import zlib
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -244,18 +244,26 @@ def batches(length: int) -> Iterator[int]:
         yield min(size, RESAMPLES - done)
 
 
+@lru_cache(maxsize=16)  # every statistic of every file asks for the same weights
+def scene_weights(scenes: int, resamples: int, seed: int) -> np.ndarray:
+    """How much each scene counts in each resample.
+
+    The classic bootstrap counts how often a scene is drawn, and can lose a small group altogether.
+    The Bayesian bootstrap draws weights from the exponential distribution, and they are never 0.
+    """
+    weights = np.random.default_rng([0, seed]).standard_exponential((resamples, scenes))
+    return weights.T.copy()  # a row for each scene, which is faster to gather
+
+
 def bootstrap(
     statistic: Statistic, values: np.ndarray, scenes: np.ndarray, rows: dict[str, Groups]
 ) -> dict[str, np.ndarray]:
     """For each row of a table, its statistic in every resample."""
-    rng = np.random.default_rng(0)
     # A group stands in several rows, and is measured once for all of them.
     distinct = {group.tobytes(): group for groups in rows.values() for group in groups}
     measured: dict[bytes, list[np.ndarray]] = {key: [] for key in distinct}
-    for size in batches(len(scenes)):
-        # The classic bootstrap counts how often each scene is drawn, and can lose a small group
-        # altogether. The Bayesian bootstrap gives each scene an exponential weight, never 0.
-        weights = rng.standard_exponential((scenes.max() + 1, size))
+    for batch, size in enumerate(batches(len(scenes))):
+        weights = scene_weights(scenes.max() + 1, size, seed=batch)
         for key, group in distinct.items():
             measured[key].append(statistic(values[group], weights[scenes[group]]))
 
@@ -279,7 +287,7 @@ def weighted_auroc(surprise: np.ndarray, weights: np.ndarray) -> np.ndarray:
     np.cumsum(weights[order], axis=0, out=lowest[1:])
     below = lowest[np.searchsorted(possible[order], impossible, side="left")]
     below_or_tied = lowest[np.searchsorted(possible[order], impossible, side="right")]
-    beaten = np.vecdot(weights, below + below_or_tied, axis=0) / 2
+    beaten = np.einsum("pr,pr->r", weights, below + below_or_tied) / 2  # a sum over the pairs
     total = lowest[-1]
     return 100 * beaten / total**2
 

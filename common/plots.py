@@ -67,7 +67,7 @@ def strip(plot: Any, pictures: list[np.ndarray], length: float = 1) -> None:
 def strip_height(pictures: list[np.ndarray], most: float) -> float:
     """In inches, for frames that fill the width of a slide."""
     height, width = pictures[0].shape[:2]
-    return min(11 / len(pictures) * height / width, most)
+    return min(10.6 / len(pictures) * height / width, most)
 
 
 def curve(line: Line, pictures: list[np.ndarray], unit: str, path: Path) -> None:
@@ -109,7 +109,7 @@ def pair(
         spans = np.array(lines[i]["spans"])
         lowest = np.min(lines[i]["surprise"], axis=0)
         strip(strips[i], pictures[i], length=spans[-1, 1] / end)
-        strips[i].set_ylabel(name, color=ink)
+        strips[i].set_ylabel(name, color=ink, rotation=0, ha="right", va="center")
         if len(spans) <= 3:  # too few points for a curve, so show what each window covers
             plot.hlines(lowest, spans[:, 0], spans[:, 1], color=ink, alpha=0.25, linewidth=3)
         [marks[name]] = plot.plot(
@@ -151,6 +151,7 @@ def accuracies(sides: dict[str, list[Result]], rows: Layout, path: Path) -> None
     columns = [*tables.conditions(rows), "all"]
     figure = canvas(SLIDE[0], min(2.5 + 0.5 * len(rows), SLIDE[1]))
     plots = figure.subplots(1, len(columns), sharey=True, squeeze=False)[0]
+    figure.get_layout_engine().set(wspace=0.06)
 
     marks = {}
     for column, plot in zip(columns, plots):
@@ -164,7 +165,10 @@ def accuracies(sides: dict[str, list[Result]], rows: Layout, path: Path) -> None
                 if len(results) == 1:
                     plot.hlines(heights + offset, low, high, color=ink)
         plot.axvline(50, color="grey", linestyle="--", linewidth=1)
-        plot.set(xlim=(0, 100), xlabel="pair accuracy, % (chance is 50)")
+        for row in range(0, len(rows), 2):  # stripes keep each row's dots together
+            plot.axhspan(row - 0.5, row + 0.5, color="0.95", zorder=0)
+        plot.set(xlim=(0, 100), xticks=[0, 50, 100], xlabel="pair accuracy, % (chance is 50)")
+        plot.tick_params(left=False)
         if len(columns) > 1:
             plot.set_title(column)
     plots[0].set_yticks(range(len(rows)), [wrapped(label, 30) for label in rows])

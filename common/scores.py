@@ -3,6 +3,7 @@
 Here its lines are read, checked and paired up. The measuring is in stats.py.
 """
 
+import codecs
 import json
 import re
 from collections import defaultdict
@@ -59,7 +60,7 @@ def read(path: Path | str) -> list[Line]:
 
 def parse(row: bytes, path: Path | str, number: int) -> Line:
     try:
-        line = json.loads(row.decode("utf-8-sig"))
+        line = json.loads(row.removeprefix(codecs.BOM_UTF8).decode())
     except ValueError:
         raise BadInput(
             f"{path}: line {number} is not JSON in UTF-8; save the file as that, with one object "
@@ -117,9 +118,10 @@ def pair_up(lines: list[Line], path: Path | str) -> list[Pair]:
         raise BadInput(f"{path}: holds no labelled pairs, so there is no accuracy to measure")
 
     first = labelled[0]
+    expected = origin(first)
     by_name = defaultdict(list)
     for line in labelled:
-        changes = differences(origin(first), origin(line))
+        changes = differences(expected, origin(line))
         if changes:
             raise BadInput(
                 f"{path}: mixes two models or protocols, as {first['video']} and {line['video']} "

@@ -50,7 +50,8 @@ def interval(estimate: Result) -> str:
 def test(result: Result) -> str:
     if "t" not in result:
         return result["note"]
-    return f"t({result['df']:.1f}) = {result['t']:.1f}, p = {result['p']:.2g}"
+    p = f"p = {result['p']:.2g}" if result["p"] > 1e-15 else "p < 1e-15"
+    return f"t({round(result['df'], 1):g}) = {result['t']:.1f}, {p}"
 
 
 # ---- Pair accuracy, by property ------------------------------------------------------------------
@@ -63,11 +64,13 @@ def layout(pairs: list[Pair]) -> Layout:
     for pair in pairs:
         # A group stands in for its properties where it has none.
         properties = scores.property_rows(pair) & subsets.keys()
-        names |= properties or {f"group {pair.impossible['group']}"} & subsets.keys()
+        group = {f"group {pair.impossible['group']}"} & subsets.keys()
+        names |= properties or group
 
     labels = {name: name for name in sorted(names)}
     if "overall" in subsets and len(names) == 1:  # the two rows would be the same
-        labels = {f"overall ({names.pop()})": "overall"}
+        [name] = names
+        labels = {"overall" if name.startswith("group ") else f"overall ({name})": "overall"}
     elif "overall" in subsets:
         labels["overall"] = "overall"
 
@@ -178,46 +181,49 @@ def in_full(path: str, pairs: list[Pair], result: Result) -> None:
 
 def side_by_side(alike: Files, results: dict[str, Result]) -> None:
     """Several models on the same videos: each property, and then each model's overall figure."""
-    names = matching.names(alike)
+    models = {name: results[path] for path, name in matching.names(alike).items()}
     pairs = next(iter(alike.values()))
-    rows = layout(pairs)
     # Where two files label the same videos differently, only the rows that both have are shown.
-    known = set.intersection(*(set(results[path]["rows"]) for path in alike))
-    rows = {label: cells for label, cells in rows.items() if known >= set(cells.values())}
-    columns = conditions(rows)
-    if not all(set(cells) & set(columns) or cells["all"] == "overall" for cells in rows.values()):
-        columns.append("all")
-    properties = {label: cells for label, cells in rows.items() if set(cells) & set(columns)}
+    known = set.intersection(*(set(result["rows"]) for result in models.values()))
+    rows = {label: cells for label, cells in layout(pairs).items() if known >= set(cells.values())}
+    properties = {label: cells for label, cells in rows.items() if cells != {"all": "overall"}}
 
     print(f"Pair accuracy on {scores.extent(pairs)}\n")
-    paths = list(alike) if properties else []
-    for start in range(0, len(paths), 4):  # four models fit a terminal
-        text = ["", *table([""], [[label] for label in properties]).splitlines()]
-        for path in paths[start : start + 4]:
-            accuracy = values(results[path])
-            body = [["", *percentages(cells, columns, accuracy)] for cells in properties.values()]
-            block = ["  " + names[path], *table(["", *columns], body).splitlines()]
-            width = max(map(len, text)) + 2
-            text = [left.ljust(width) + right for left, right in zip(text, block)]
-        print("\n".join(line.rstrip() for line in text) + "\n")
-
+    names = list(models) if properties else []
+    for start in range(0, len(names), 4):  # four models fit a terminal
+        print(blocks(properties, {name: values(models[name]) for name in names[start : start + 4]}))
     if "overall" in known:
         body = []
-        for path in alike:
-            row = results[path]["rows"]["overall"]
-            body.append([names[path], interval(row["avg"]["accuracy"]), f"{row['paper']:.1f}"])
-        print(table(["", "overall [95% interval]", "paper's protocol"], body))
+        for name, result in models.items():
+            row = result["rows"]["overall"]
+            body.append([name, interval(row["avg"]["accuracy"]), f"{row['paper']:.1f}"])
+        label = list(layout(pairs))[-1]
+        print(table(["", f"{label} [95% interval]", "paper's protocol"], body))
 
-    models = {pairs[0].impossible.get("model") for pairs in alike.values()}
-    baselines = " and ".join(words for name, words in BASELINES.items() if name in models)
+    present = {other[0].impossible.get("model") for other in alike.values()}
+    baselines = " and ".join(words for name, words in BASELINES.items() if name in present)
     paragraph(
         HOW_TO_READ,
         ON_CONDITIONS if conditions(rows) else "",
-        f"Only a score above {baselines} is owed to learning." if baselines else "",
+        f"To show learning, a model must beat {baselines}." if baselines else "",
     )
     if "overall" in known:
         paragraph(on_overall(pairs), PAPERS)
     paragraph(matching.settings_note(alike))
+
+
+def blocks(rows: Layout, models: dict[str, dict[str, float]]) -> str:
+    """A table with a block of columns for each model, under its name."""
+    columns = conditions(rows)
+    if any(set(cells) == {"all"} for cells in rows.values()):
+        columns.append("all")
+    lines = ["", *table([""], [[label] for label in rows]).splitlines()]
+    for name, accuracy in models.items():
+        body = [["", *percentages(cells, columns, accuracy)] for cells in rows.values()]
+        block = [f"  {name}", *table(["", *columns], body).splitlines()]
+        width = max(map(len, lines)) + 2
+        lines = [left.ljust(width) + right for left, right in zip(lines, block)]
+    return "".join(line.rstrip() + "\n" for line in lines)
 
 
 def perturbations(path: str, result: Result) -> None:

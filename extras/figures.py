@@ -8,8 +8,8 @@
     python -m extras.figures --animate runs/toy/checkpoint.pt   # the toy model, being surprised
     python -m extras.figures --masks                            # what each kind of mask hides
 
-The files of one --model are seeds: their mean is drawn, with 1.96 SD around it. Any other file is a
-model of its own, with its bootstrap interval. 2A needs a model named untrained, and 2B IntPhys.
+The files of one --model are seeds: their mean is drawn, with 1.96 SD around it. A lone file gets
+its bootstrap interval. 2A needs a model named untrained, and 2B scores of IntPhys.
 """
 
 import argparse
@@ -53,6 +53,9 @@ def gather(loose: list[str], named: list[list[str]]) -> dict[str, Models]:
     others: dict[str, Files] = defaultdict(dict)
     for model, path, pairs in load(loose, named):
         dataset = pairs[0].impossible.get("dataset") or "pairs"
+        noise = matching.protocol(pairs).get("noise")
+        if noise:  # the same scenes under other noise are other videos
+            dataset = f"{dataset}, noise {noise}"
         models = seeds[dataset]
         if model is None:
             others[dataset][path] = pairs
@@ -62,9 +65,25 @@ def gather(loose: list[str], named: list[list[str]]) -> dict[str, Models]:
             models[model][path] = pairs
 
     for dataset, files in others.items():
+        models = seeds[dataset]
+        untrained = {} if "untrained" in models else untrained_seeds(files)
         for path, name in matching.names(files).items():
-            seeds[dataset][path if name in seeds[dataset] else name] = {path: files[path]}
+            if path in untrained:
+                models["untrained"] = untrained
+            else:
+                models[path if name in models else name] = {path: files[path]}
     return {dataset: side_by_side(models) for dataset, models in seeds.items()}
+
+
+def untrained_seeds(files: Files) -> Files:
+    """Untrained networks that were scored alike are seeds of one baseline, with no --model."""
+    seeds: Files = {}
+    for path, pairs in files.items():
+        if pairs[0].impossible.get("model") != "untrained":
+            continue
+        if not any(matching.why_not_seeds(seed, pairs) for seed in seeds.values()):
+            seeds[path] = pairs
+    return seeds
 
 
 def side_by_side(models: dict[str, Files]) -> Models:

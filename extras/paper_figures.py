@@ -39,7 +39,8 @@ def from_scores(sets: dict[str, Models]) -> dict[str, Figure]:
         figures[f"3-{name}"] = figure_3(title, models)
         figures[f"s1-{name}"] = figure_s1(title, models)
         figures[f"s4-{name}"] = figure_s4(title, models)
-        uncut = [row for row, result in first(models).rows.items() if "relabelled" in result]
+        uncut = [f"{row}, uncut" for row in main_rows(models)]
+        uncut = [row for row in uncut if row in first(models).rows]
         if uncut:
             figures["s6"] = figure_s6(models, uncut)
     return figures
@@ -183,6 +184,7 @@ def figure_s1(dataset: str, models: Models) -> Figure:
         single.set_title(f"{name}, single videos\n{test}", fontsize=9)
     for plot in figure.axes:
         plot.tick_params(labelsize=8)
+        plot.locator_params(nbins=4)
     figure.suptitle(
         f"{plots.wrapped(next(iter(models)), 80)} on {dataset}\nWithin pairs: Avg surprise, "
         "impossible minus possible. Single videos: Max surprise. The tests are by scene.",

@@ -38,7 +38,8 @@ def emergence(files: Files) -> Figure:
         style = {"color": "k", "linewidth": 3.5} if overall else {"color": f"C{i}", "alpha": 0.8}
         [marks[label]] = plot.plot(steps, curve, "o-", markersize=4, clip_on=False, **style)
     chance(plot)
-    plot.set(xlabel="training step", ylabel="pair accuracy, % (chance is 50)", ylim=(0, 100))
+    plot.set(xlabel="training step", ylabel="pair accuracy, % (chance is 50)")
+    plot.set_ylim(top=100)
     title = f"{pairs[0].impossible.get('model') or 'A run'} as it learns, on {scores.extent(pairs)}"
     plot.set_title(plots.wrapped(title, 90), pad=12)
     plots.legend(figure, marks)
@@ -108,7 +109,8 @@ def noise(models: dict[str, Files]) -> Figure:
         [marks[model]] = plot.plot(list(own_levels), mean, "o-", color=ink, clip_on=False)
         plot.fill_between(list(own_levels), low, high, facecolor=ink, alpha=0.2)
     chance(plot)
-    plot.set(xlabel="noise", ylabel="pair accuracy, % (chance is 50)", ylim=(0, 100))
+    plot.set(xlabel="noise", ylabel="pair accuracy, % (chance is 50)")
+    plot.set_ylim(top=100)
     extent = scores.extent(next(iter(kept.values())))
     plot.set_title(f"Overall, on {extent}. A band is 1.96 SD over a model's seeds.", pad=12)
     plots.legend(figure, marks)

@@ -4,20 +4,47 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import save_tiny, write_lines
+from matplotlib.figure import Figure
 from PIL import Image
-from test_stats import lines, right_of
+from test_stats import lines, right_of, run_of, toy, with_checksums
 
-from extras import figures, paper_figures, training_figures
+from common import plots
+from extras import training_figures
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """Each figure that is saved, by the name of its file. All must fit a slide, legend and all."""
+    figures, save = {}, Figure.savefig
+
+    def record(figure, path):
+        save(figure, path)
+        figures[Path(path).stem] = figure
+        assert (figure.get_size_inches() <= (12, 6.75)).all()
+        figure.draw_without_rendering()
+        for legend in figure.legends:
+            assert all(figure.bbox.contains(*xy) for xy in legend.get_window_extent().corners())
+
+    monkeypatch.setattr(Figure, "savefig", record)
+    return figures
+
+
+def labels(figure):
+    return [text.get_text() for text in figure.legends[0].get_texts()]
+
+
+def heights(figure):
+    return [bar.get_height() for bar in figure.axes[0].patches]
 
 
 def intphys(model, curves):
-    labels = dict(
+    names = dict(
         dataset="intphys", model=model, properties=["object permanence"], tags=["occluded"]
     )
-    return lines(curves, group="O1", per_scene=2, **labels)
+    return lines(curves, group="O1", per_scene=2, **names)
 
 
-def test_every_figure_is_drawn_with_the_leaderboards_errors(command):
+def test_every_figure_is_drawn_with_the_leaderboards_errors(command, drawn):
     # Scene 0 loses a pair but wins on its sum. Scene 1 wins a pair but loses on its sum.
     write_lines("ours.jsonl", intphys("$ours^", [(1, 9), (3, 2), (4, 5), (8, 6)]))
     for seed in range(2):
@@ -38,56 +65,129 @@ def test_every_figure_is_drawn_with_the_leaderboards_errors(command):
     assert errors["absolute"]["people (test set)"] == {"O1 occluded": 30} and "test set" in printed
 
 
-def test_bars_show_the_accuracies():
+def test_bars_show_the_accuracies(command, drawn):
     seeds = [write_lines(f"{right}.jsonl", right_of(right, 10)) for right in (4, 5, 6)]
-    sets = figures.gather([write_lines("lone.jsonl", right_of(9, 10))], [["seeds", *seeds]])
-    assert [
-        bar.get_height() for bar in paper_figures.figure_1a(sets).axes[0].patches
-    ] == pytest.approx([50, 90])
-    assert paper_figures.headline(sets["pairs"]["seeds"], "overall") == pytest.approx(
-        (50, 30.4, 69.6)
-    )
+    lone = write_lines("lone.jsonl", right_of(9, 10))
+    command("extras/figures.py", lone, "--model", "seeds", *seeds)
+    assert heights(drawn["1a"]) == pytest.approx([50, 90])
+    [whisker] = drawn["1a"].axes[0].collections[0].get_segments()
+    assert whisker[:, 1] == pytest.approx([30.4, 69.6])
 
 
-def test_a_folders_files_sort_themselves():
-    def file(name, model, skip=2, **labels):
-        made = right_of(1, 2, model=model, settings={"skip": skip, "weights": name}, **labels)
-        return write_lines(f"{name}.jsonl", made)
-
-    paths = [file("d-copy", "copy"), file("d-skip5", "L", 5), file("d-skip5-u0", "untrained", 5)]
-    paths += [
-        file("d-u0", "untrained"),
-        file("d-u1", "untrained"),
-        file("d", "L", tags=["visible"]),
+def test_a_folders_files_go_by_their_lines_and_not_by_their_names(command, drawn):
+    paths = [
+        run_of("a", 1, "copy"),
+        run_of("b-c-d", 4, "L"),
+        run_of("e", 1, "untrained"),
+        run_of("f", 3, "untrained", skip=5),
+        run_of("g", 2, "untrained"),
+        run_of("h", 0, "M"),
+        write_lines("own.jsonl", [{"format": 1, "video": "v", "contexts": [2], "surprise": [[1]]}]),
     ]
-    paths.append(
-        write_lines("own.jsonl", [{"format": 1, "video": "v", "contexts": [2], "surprise": [[1]]}])
-    )
-    models = figures.gather(paths, [])["pairs"]
-    expected = [
-        ("L", 1),
-        ("d-skip5.jsonl", 1),
-        ("copy", 1),
-        ("untrained", 2),
-        ("d-skip5-u0.jsonl", 1),
-    ]
-    assert [(name, len(seeds)) for name, seeds in models.items()] == expected
-    assert "overall, visible" in models["copy"][0].rows
+    printed = command("extras/figures.py", *paths)
+    found = list(zip(labels(drawn["1a"]), heights(drawn["1a"])))
+    assert found == [("L", 100), ("f", 75), ("M", 0), ("copy", 25), ("untrained", 37.5)]
+    assert "own.jsonl has no labelled pairs" in printed and "skip (2 and 5)" in printed
 
 
-def test_files_of_different_videos_are_drawn_on_those_they_share(refusal, capsys):
-    whole, part = (
-        write_lines("whole.jsonl", right_of(3, 4, whole=4)),
-        write_lines("part.jsonl", right_of(1, 2)),
-    )
-    plot = paper_figures.figure_1a(figures.gather([whole, part], [])).axes[0]
-    assert [bar.get_height() for bar in plot.patches] == pytest.approx([100, 50])
-    assert (
-        "only the 2 pairs" in capsys.readouterr().out
-        and "part" in plot.get_xticklabels()[0].get_text()
-    )
+def test_models_are_drawn_under_the_first_ones_labels(command, drawn):
+    first = write_lines("a.jsonl", right_of(2, 2, tags=["uncut"]))
+    command("extras/figures.py", first, write_lines("b.jsonl", right_of(1, 2)))
+    assert heights(drawn["s6"]) == [100, 50]
+
+
+def test_files_of_different_videos_are_drawn_on_those_they_share(command, refusal, drawn):
+    whole = write_lines("whole.jsonl", right_of(3, 4, whole=4))
+    part = write_lines("part.jsonl", right_of(1, 2))
+    assert "only 2 of their 4 pairs" in command("extras/figures.py", whole, part)
+    assert heights(drawn["1a"]) == pytest.approx([100, 50])
+    assert "part" in drawn["1a"].axes[0].get_xticklabels()[0].get_text()
     other = write_lines("other.jsonl", right_of(1, 2, group="other"))
     assert "no pair in common" in refusal("extras/figures.py", whole, other)
+
+
+def test_emergence_is_each_propertys_accuracy_in_the_order_of_the_steps(command, refusal, drawn):
+    def file(name, step, *right, model="run"):
+        made = [line | {"step": step, "whole": 100} for line in toy(model, *right)]
+        return write_lines(f"{name}.jsonl", made)
+
+    paths = [file("a", 1000, 8, 10, 10), file("b", 0, 5, 4, 6), file("c", 200, 6, 9, 7)]
+    command("extras/figures.py", "--emergence", *paths)
+    [plot] = drawn["emergence"].axes
+    assert labels(drawn["emergence"]) == ["gravity", "shape", "overall"]
+    assert list(plot.lines[0].get_xdata()) == [0, 200, 1000]
+    curves = [line.get_ydata() for line in plot.lines[:3]]
+    np.testing.assert_allclose(curves, [[50, 60, 80], [50, 80, 100], [50, 70, 90]])
+    assert "30 of its 100 pairs" in plot.get_title()
+    for other, cause in [
+        (file("d", 5, 1, 1, 1, model="another"), "model (run and another)"),
+        (file("e", None, 1, 1, 1), 'e.jsonl: its lines have no "step"'),
+        (file("f", 200, 1, 1, 1), "both of step 200"),
+    ]:
+        assert cause in refusal("extras/figures.py", "--emergence", *paths, other)
+    assert "two steps or more" in refusal("extras/figures.py", "--emergence", paths[0])
+
+
+def test_noise_is_each_models_mean_over_seeds_at_each_level(command, refusal, drawn):
+    def file(weights, noise, right, videos=""):
+        made = right_of(right, 10, dataset="toy", settings={"weights": weights, "noise": noise})
+        name = f"{weights}-{noise}-{right}.jsonl"
+        return write_lines(name, with_checksums(made, videos or noise))
+
+    latent = [file("a", 0.5, 6), file("a", 0.0, 10), file("b", 0.5, 7), file("b", 0.0, 9)]
+    pixels = [file("c", 0.0, 9), file("c", 0.5, 4)]
+    models = ["--model", "latent", *latent, "--model", "pixels", *pixels]
+    assert "settings" not in command("extras/figures.py", "--noise", *models)
+    [plot] = drawn["noise"].axes
+    curves = [line.get_xydata() for line in plot.lines[:2]]
+    np.testing.assert_allclose(curves, [[[0, 95], [0.5, 65]], [[0, 90], [0.5, 40]]])
+    lowest = plot.collections[0].get_paths()[0].vertices[:, 1].min()
+    assert lowest == pytest.approx(65 - 1.96 * np.std([60, 70], ddof=1))
+
+    assert "same weights" in refusal("extras/figures.py", "--noise", *models, file("c", 0.5, 5))
+    elsewhere = file("d", 0.5, 5, videos="toy-dev")
+    assert "no pair in common" in refusal("extras/figures.py", "--noise", *models, elsewhere)
+    assert "two levels" in refusal("extras/figures.py", "--noise", pixels[0])
+    command("extras/figures.py", *models)  # without --noise, each level is a data set
+    assert sorted(heights(drawn["1a"])) == pytest.approx([40, 65, 90, 95])
+
+
+def test_the_figure_of_stats_holds_many_long_names(command, drawn):
+    name = "runs/a-long-name-for-a-run-with-many-flags/seed"
+    paths = [write_lines(f"{i}.jsonl", toy(f"{name}{i}", i, 10, 8)) for i in range(8)]
+    command("stats.py", *paths)
+    visible, occluded, _ = drawn["stats"].axes
+    assert len(labels(drawn["stats"])) == 8
+    assert list(visible.lines[3].get_xdata()) == pytest.approx([30, 100])
+    assert list(occluded.lines[3].get_xdata()) == pytest.approx([80])
+
+
+@pytest.mark.parametrize("windows", [1, 3, 80])
+def test_a_video_and_a_pair_are_drawn_with_their_minimum_over_contexts(drawn, windows):
+    curves = np.random.default_rng(0).random((2, 6, windows))
+    spans = [[2 * i, 2 * i + 15] for i in range(windows)]
+    shared = {"video": "v", "contexts": [4, 6, 8, 10, 12, 14], "spans": spans}
+    videos = [shared | {"surprise": each.tolist()} for each in curves]
+    pictures = [np.zeros((9, 16, 3), np.uint8)] * 8
+    plots.pair(videos, [pictures, pictures], "frame", "Right", Path("pair.png"))
+    found = [line.get_ydata() for line in drawn["pair"].axes[-1].lines]
+    np.testing.assert_allclose(found, curves.min(axis=1))
+    assert drawn["pair"].get_suptitle() == "Right"
+    plots.curve(videos[0], pictures, "frame", Path("curve.png"))
+    np.testing.assert_allclose(drawn["curve"].axes[-1].lines[-1].get_ydata(), curves[0].min(axis=0))
+
+
+def test_probes_are_drawn_with_the_untrained_baseline(drawn):
+    true = np.arange(6.0).reshape(3, 2)
+    untrained = {"linear": -true, "mlp": 0 * true}
+    shown = {"x": {"true": true, "linear": true, "mlp": true, "untrained": untrained}, "y": {}}
+    fit = {"linear": {"r": 1}, "mlp": {"r": 1}}
+    results = {"x": fit | {"untrained": {"linear": {"r": -1}, "mlp": {"r": 0}}}, "y": {}}
+    plots.probes(results, shown, Path("probe.png"))
+    linear, _ = drawn["probe"].axes
+    assert labels(drawn["probe"]) == ["untrained", "trained"]
+    assert list(linear.lines[0].get_ydata()) == [0, -1, -2, -3, -4, -5]
+    assert "untrained: r = -1.00" in linear.get_title()
 
 
 def test_a_training_log_is_drawn(command, refusal):

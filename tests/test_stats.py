@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stats
+from common import scores, tables
 
 
 def lines(curves, group="g", per_scene=1, **labels):
@@ -40,9 +42,11 @@ def right_of(right, count, **labels):
 def results(command):
     def run(*args):
         printed = command("stats.py", *args, "--out", "out")
-        assert "nan" not in printed.lower()
+        assert "nan" not in printed.lower().split()
         assert Path("out/stats.png").read_bytes().startswith(b"\x89PNG")
-        return json.loads(Path("out/stats.json").read_text()) | {"printed": printed}
+        return json.loads(Path("out/stats.json").read_text()) | {
+            "printed": " ".join(printed.split())
+        }
 
     return run
 
@@ -72,7 +76,7 @@ def sample(mean, sd, count):
     ],
 )
 def test_the_papers_nine_welch_tests(trained, untrained, df, t, p, g, low, high):
-    """Its inputs are rounded to 0.1, so each printed result must lie among those that they allow."""
+    """Its inputs are rounded to 0.1, so each result must lie among those that they allow."""
     corners = np.array(np.meshgrid(*[[-0.05, 0.05]] * 4)).reshape(4, -1).T + [*trained, *untrained]
     allowed = [stats.welch(sample(*corner[:2], 5), sample(*corner[2:], 20)) for corner in corners]
     found = np.array([[r["df"], r["t"], r["p"], *r["g"].values()] for r in allowed])
@@ -125,7 +129,9 @@ def test_weighted_auroc_with_ties_is_that_of_repeated_pairs(pairs):
     u = scipy.stats.mannwhitneyu(
         bad.repeat(repeats), good.repeat(repeats), method="asymptotic"
     ).statistic
-    assert stats.auroc(good, bad, weights[:, None])[0] == pytest.approx(u / weights.sum() ** 2)
+    surprise, area = np.column_stack([good, bad]), 100 * u / weights.sum() ** 2
+    assert stats.weighted_auroc(surprise, weights[:, None])[0] == pytest.approx(area)
+    assert stats.auroc(surprise, [np.arange(len(good)).repeat(repeats)]) == pytest.approx(area)
 
 
 @pytest.mark.parametrize("right", [0, 21, 29, 30])
@@ -179,10 +185,12 @@ def test_several_files_a_side_get_welchs_test(results):
         (theirs.statistic, theirs.df, theirs.pvalue)
     )
     lone = results(a[0], "--vs", *b)["comparison"]["headline"]["gravity"]
-    assert lone["p"] == pytest.approx(
-        scipy.stats.ttest_1samp(sides[1], 18, alternative="less").pvalue
-    )
-    assert lone["note"] == "no variance on the first side"
+    # A lone run is one more draw, which is Student's test with a side of one.
+    student = scipy.stats.ttest_ind([18], sides[1], alternative="greater")
+    assert (lone["df"], lone["p"]) == pytest.approx((student.df, student.pvalue))
+    assert "no variance on the first side" in lone["note"]
+    turned = results(*b, "--vs", a[0])["comparison"]["headline"]["gravity"]
+    assert turned["p"] == pytest.approx(1 - student.pvalue)
 
 
 def test_one_file_a_side_gets_a_paired_bootstrap(results):
@@ -190,7 +198,9 @@ def test_one_file_a_side_gets_a_paired_bootstrap(results):
         write_lines("a.jsonl", right_of(60, 100)),
         write_lines("b.jsonl", right_of(50, 100)[::-1]),
     )
-    found = results(a, "--vs", b)["comparison"]["paired"]["overall"]
+    found = results(a, "--vs", b)
+    assert "compares two networks, not two recipes" in found["printed"]
+    found = found["comparison"]["paired"]["overall"]
     shares = np.random.default_rng(0).dirichlet(
         [10, 90, 1], 99_999
     )  # gains, ties and the unseen scene
@@ -252,6 +262,11 @@ def test_awkward_comparisons_get_plain_statements(results, refusal):
         ({"contexts": [8]}, "other contexts"),
         ({"tags": "occluded"}, "list of names"),
         ({"format": 2}, "format 1"),
+        ({"surprise": [["0,5"]]}, "row of numbers"),
+        ({"contexts": ["2"]}, "list of numbers"),
+        ({"settings": "skip 2"}, '"settings" of type dict'),
+        ({"step": "10"}, '"step" of type int'),
+        ({"model": "another"}, "mixes two models"),
     ],
 )
 def test_a_bad_line_is_named(refusal, change, cause):
@@ -279,3 +294,259 @@ def test_as_a_process_bad_input_is_one_line_and_a_failure():
         and done.stderr.count("\n") == 1
         and "s.jsonl: line 1 is not JSON" in done.stderr
     )
+
+
+# ---- What the tests claim ------------------------------------------------------------------------
+
+
+def test_surprise_is_tested_by_scene_and_the_papers_way_is_labelled(results):
+    curves = np.random.default_rng(0).normal(size=(40, 2)) + [0, 0.3]
+    found = results(write_lines("s.jsonl", lines(curves, per_scene=2)))
+    ours = found["files"]["s.jsonl"]["rows"]["overall"]["avg"]["by_scene"]
+    good, bad = curves.reshape(20, 2, 2).mean(axis=1).T
+    paired = scipy.stats.ttest_rel(bad, good, alternative="greater")
+    single = scipy.stats.ttest_ind(bad, good, equal_var=False, alternative="greater")
+    assert ours["relative_surprise"]["p"] == pytest.approx(paired.pvalue)
+    assert ours["single_videos"]["p"] == pytest.approx(single.pvalue)
+    assert f"by scene: t(19) = {paired.statistic:.1f}" in found["printed"]
+    assert "by pair, as in the paper: t(39)" in found["printed"]
+
+
+@pytest.mark.parametrize("dataset, scenes", [("inflevel", 10), ("another", 30)])
+def test_inflevels_three_cameras_are_one_scene(rows, dataset, scenes):
+    made = right_of(21, 30, dataset=dataset)
+    for number, line in enumerate(made):
+        event, camera = divmod(number // 2, 3)
+        name = f"{['center', 'left', 'right'][camera]}__gravity__cup__ball{event}__ui.mp4"
+        line["scene"] = f"gravity/{name}"
+    row = rows(made)["overall"]
+    exact = scipy.stats.binomtest(7 * scenes // 10, scenes).proportion_ci()
+    assert row["scenes"] == scenes
+    assert row["avg"]["accuracy"]["low"] == pytest.approx(100 * exact.low, abs=2)
+
+
+def rate(trial, count):
+    """How often a test finds an effect at the 5% level, in seeded trials that have none."""
+    rng = np.random.default_rng(0)
+    return np.mean([trial(rng).get("p", 1) < 0.05 for _ in range(count)])
+
+
+@pytest.mark.parametrize("sizes", [(1, 20), (20, 1), (1, 3), (5, 5), (5, 20)])
+def test_seeds_of_one_recipe_differ_one_time_in_twenty(sizes):
+    def trial(rng):
+        return stats.welch(*(rng.binomial(200, 0.7, size) / 2 for size in sizes))
+
+    assert 0.035 < rate(trial, 3000) < 0.065
+
+
+@pytest.mark.parametrize("test", ["relative_surprise", "single_videos"])
+def test_pairs_that_share_a_scene_fool_the_papers_test_and_not_ours(test):
+    scenes = np.arange(30).repeat(3)
+
+    def surprise(rng):
+        return rng.normal(size=(30, 2))[scenes] + 0.5 * rng.normal(size=(90, 2))
+
+    def by_scene(rng):
+        return stats.surprise_tests(stats.scene_means(surprise(rng), scenes))[test]
+
+    assert 0.035 < rate(by_scene, 2000) < 0.065
+    assert rate(lambda rng: stats.surprise_tests(surprise(rng))[test], 500) > 0.1
+
+
+def test_equal_networks_and_true_accuracies_are_rejected_no_more_than_claimed():
+    scenes = np.arange(60).repeat(2)
+    groups = [np.arange(40), np.arange(40, 120)]
+
+    def network(rng):
+        surprise = rng.normal(size=(60, 2))[scenes] + 0.3 * rng.normal(size=(120, 2))
+        return stats.Surprises(surprise, surprise, {}, scenes)
+
+    rng = np.random.default_rng(0)
+    found, missed = [], []
+    for _ in range(400):
+        a, b = network(rng), network(rng)
+        found.append(stats.compare_networks(a, b, {"row": groups})["paired"]["row"])
+        areas = stats.bootstrap(stats.weighted_auroc, a.avg, scenes, {"row": groups})["row"]
+        area = stats.confidence_interval(stats.auroc(a.avg, groups), areas, scenes, groups)
+        missed.append(not area["low"] <= 50 <= area["high"])
+    assert 0.02 < np.mean([row["p"] < 0.05 for row in found]) < 0.075
+    differences = [row["difference"] for row in found]
+    assert 0.005 < np.mean([not one["low"] <= 0 <= one["high"] for one in differences]) < 0.07
+    assert 0.005 < np.mean(missed) < 0.07
+
+
+def test_a_perturbation_that_does_nothing_is_found_one_time_in_twenty():
+    def trial(rng):
+        untouched, physical = rng.normal(size=(20, 3)) + rng.normal(size=(2, 20, 3))
+        physical[:, 0] = untouched[:, 0]
+        curves = {"untouched": untouched, "physical": physical}
+        return stats.perturbation_tests(curves, [0, 1, 2])["tests"]["physical - untouched"]
+
+    assert 0.035 < rate(trial, 2000) < 0.065
+
+
+# ---- A name is not the thing ---------------------------------------------------------------------
+
+
+def with_checksums(made, of):
+    return [line | {"checksum": f"{of} {line['video']}"} for line in made]
+
+
+def test_videos_whose_checksums_disagree_are_different_videos(results, refusal):
+    toy = write_lines("toy.jsonl", with_checksums(right_of(4, 4), "toy"))
+    dev = write_lines("dev.jsonl", with_checksums(right_of(2, 4), "dev"))
+    bare = write_lines("bare.jsonl", right_of(2, 4))
+    assert "no pair in common" in refusal("stats.py", toy, "--vs", dev)
+    assert "no pair in common" in refusal("stats.py", bare, "--vs", toy, dev)
+    assert "cover different videos" in results(bare, toy, dev)["printed"]
+    assert "cover different videos" not in results(bare, toy)["printed"]
+    assert results(toy, "--vs", bare)["comparison"]["pairs"] == 4
+
+    edited = with_checksums(right_of(2, 4), "toy")
+    edited[0]["checksum"] = "a possible video, edited"
+    found = results(toy, "--vs", write_lines("edited.jsonl", edited))["comparison"]
+    assert found["paired"]["overall"]["means"] == pytest.approx([100, 100 / 3])
+    assert "only 3 of their 4 pairs" in found["note"]
+
+
+def test_a_file_is_one_model_by_its_weights_and_not_by_its_name(rows, refusal):
+    def halves(**second):
+        first = {"model": "runs/a", "settings": {"weights": "a", "skip": 2}}
+        return right_of(2, 2, **first) + right_of(0, 2, group="h", **first | second)
+
+    assert rows(halves(model="runs/renamed"))["overall"]["pairs"] == 4
+    for settings, cause in [
+        ({"weights": "b", "skip": 2}, "weights (a and b)"),
+        ({"weights": "a", "skip": 5}, "skip (2 and 5)"),
+        ({}, "weights (a and None)"),
+    ]:
+        line = refusal("stats.py", write_lines("s.jsonl", halves(settings=settings)))
+        assert "s.jsonl: mixes two models" in line and cause in line
+
+
+def run_of(name, right=3, model=None, step=None, **settings):
+    labels = {"model": model or name, "step": step}
+    made = right_of(right, 4, **labels, settings={"weights": name, "skip": 2} | settings)
+    return write_lines(f"{name}.jsonl", made)
+
+
+@pytest.mark.parametrize(
+    "intruder, cause",
+    [
+        ({"model": "untrained"}, "only one of them is the untrained baseline"),
+        ({"model": "copy"}, "only one of them is the copy baseline"),
+        ({"skip": 5}, "different skip (2 and 5)"),
+        ({"weights": "seed0"}, "the same weights"),
+        ({"model": "seed0", "step": 50}, "two steps of one run"),
+    ],
+)
+def test_what_is_globbed_in_among_seeds_is_refused(refusal, intruder, cause):
+    seeds = [run_of("seed0", step=100), run_of("seed1", step=100), run_of("other", **intruder)]
+    line = refusal("stats.py", *seeds, "--vs", run_of("b"))
+    assert "seed0.jsonl and other.jsonl" in line and cause in line
+    assert cause in refusal("stats.py", run_of("b"), "--vs", *seeds)
+    assert cause in refusal("extras/figures.py", "--model", "ours", *seeds)
+
+
+def test_different_settings_on_two_sides_are_said(results):
+    untrained = [run_of(f"u{seed}", seed, "untrained", skip=5) for seed in range(3)]
+    said = "a.jsonl and u0.jsonl were scored with different settings: skip (2 and 5)."
+    assert said in results(run_of("a"), "--vs", *untrained)["printed"]
+    assert said in results(run_of("a"), *untrained)["printed"]
+    assert "settings" not in results(run_of("a"), "--vs", run_of("b"))["printed"]
+
+
+@pytest.mark.parametrize("other", ["visual", "gravity"])
+def test_a_users_group_named_physical_counts_in_overall(results, other):
+    made = lines([(0, 1)] * 2, "physical") + lines([(5, 4), (3, 4)], other)
+    write_lines("s.jsonl", [line | {"scene": line["scene"][-1]} for line in made])
+    found = results("s.jsonl")["files"]["s.jsonl"]
+    assert found["rows"]["overall"]["avg"]["accuracy"]["value"] == 75
+    assert "perturbations" not in found
+
+
+def test_a_lone_group_named_physical_is_a_perturbation_test_unless_of_own_videos(results):
+    made = lines([([[1, 1]], [[1, 3]]), ([[1, 1]], [[1, 5]])], "physical")
+    found = results(write_lines("s.jsonl", made))["files"]["s.jsonl"]
+    assert found["perturbations"]["tests"]["physical - untouched"]["mean"] == 3
+    own = results(write_lines("s.jsonl", with_checksums(made, "own")))["files"]["s.jsonl"]
+    assert "perturbations" not in own and own["rows"]["overall"]["pairs"] == 2
+
+
+def test_a_property_named_overall_does_not_displace_that_row(rows):
+    table = rows(right_of(2, 2, properties=["overall"]) + right_of(0, 2, group="h"))
+    assert table["overall"]["avg"]["accuracy"]["value"] == 50
+
+
+def test_a_file_that_windows_saved_is_read_right_or_refused(rows, results, refusal):
+    made = right_of(3, 4, properties=["solidité"])
+    expected = rows(made)
+    text = "".join(json.dumps(line, ensure_ascii=False) + "\r\n" for line in made) + "\r\n"
+    Path("s.jsonl").write_bytes(text.encode("utf-8-sig"))
+    assert results("s.jsonl")["files"]["s.jsonl"]["rows"] == expected
+    for encoding in ("utf-16", "cp1252"):
+        Path("s.jsonl").write_bytes(text.encode(encoding))
+        assert "s.jsonl: line 1 is not JSON in UTF-8" in refusal("stats.py", "s.jsonl")
+
+
+def test_the_files_are_written_even_if_no_one_reads_the_output():
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = [sys.executable, "-u", ROOT / "stats.py", write_lines("s.jsonl", right_of(1, 2))]
+    subprocess.run(words, stdout=writer, stderr=subprocess.DEVNULL)
+    os.close(writer)
+    assert {path.name for path in Path("s-stats").iterdir()} == {"stats.json", "stats.png"}
+
+
+# ---- What is printed -----------------------------------------------------------------------------
+
+
+def toy(model, gravity, visible, occluded):
+    """Gravity is only ever visible. The arguments are how many of 10 pairs are right."""
+    made = []
+    for name, tag, right in [
+        ("gravity", "visible", gravity),
+        ("shape", "visible", visible),
+        ("shape", "occluded", occluded),
+    ]:
+        some = right_of(right, 10, group=f"{name}/{tag}", model=model)
+        made += [line | {"group": name, "properties": [name], "tags": [tag]} for line in some]
+    return made
+
+
+def printed_rows(printed):
+    return [row.split() for row in printed.splitlines()]
+
+
+def test_the_demos_table_has_a_row_a_property_and_the_baselines_by_name(command):
+    models = {"runs/toy": (6, 10, 8), "untrained": (5, 4, 6), "copy": (3, 7, 2)}
+    paths = [write_lines(f"{i}.jsonl", toy(m, *models[m])) for i, m in enumerate(models)]
+    printed = command("stats.py", *paths)
+    table = printed_rows(printed)
+    assert list(models) in table and ["visible", "occluded"] * 3 in table
+    assert [row for row in table if row[:1] in (["gravity"], ["shape"], ["overall,"])] == [
+        ["gravity", "60.0", "50.0", "30.0"],
+        ["shape", "100.0", "80.0", "40.0", "60.0", "70.0", "20.0"],
+    ]
+    assert ["runs/toy", "75.0"] in [row[:2] for row in table]
+    assert "chance is 50" in printed and max(map(len, printed.splitlines())) <= 100
+
+
+def test_overall_is_split_by_condition_only_where_both_average_the_same_groups(capsys):
+    def body(made):
+        pairs = scores.pair_up(made, "s.jsonl")
+        surprise, subsets = stats.summarise(pairs).avg, scores.subsets(pairs)
+        tables.accuracies(pairs, {n: stats.pair_accuracy(surprise, subsets[n]) for n in subsets})
+        return printed_rows(capsys.readouterr().out.split("\n\n")[1])[2:]
+
+    made = toy("m", 6, 10, 8)
+    assert body(made)[-1] == ["overall", "75.0"]
+    assert body(made[20:]) == [["overall", "(shape)", "100.0", "80.0", "90.0"]]
+
+
+def test_one_file_gets_what_a_paper_would_print(command):
+    made = lines(np.random.default_rng(0).random((9, 2)), tags=["uncut"], properties=["gravity"])
+    printed = command("stats.py", write_lines("s.jsonl", made + toy(None, 6, 10, 8)))
+    assert printed.count("p = ") + printed.count("p < ") == 2
+    assert ["shape", "20", "100.0", "80.0", "90.0"] in [row[:5] for row in printed_rows(printed)]
+    assert "uncut, longest context" in printed
