@@ -12,6 +12,7 @@ docs/statistics.md explains each of them.
 """
 
 import argparse
+import gc
 import json
 import math
 import zlib
@@ -441,6 +442,7 @@ def compare(files: dict[str, list[Pair]], first: list[str], second: list[str]) -
 def main() -> None:
     args = parse()
     files = {path: scores.pair_up(scores.read(path), path) for path in args.scores + args.vs}
+    gc.freeze()  # the lines live to the end, so spare the garbage collector from searching them
 
     results: Result = {}
     if args.vs:

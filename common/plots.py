@@ -150,7 +150,7 @@ def accuracies(sides: dict[str, list[Result]], rows: Layout, path: Path) -> None
     """Pair accuracy by property: a lone file with its interval, or a dot for each of several."""
     columns = [*tables.conditions(rows), "all"]
     figure = canvas(SLIDE[0], min(2.5 + 0.5 * len(rows), SLIDE[1]))
-    plots = figure.subplots(1, len(columns), sharey=True, squeeze=False)[0]
+    plots = figure.subplots(1, len(columns), squeeze=False)[0]
     figure.get_layout_engine().set(wspace=0.06)
 
     marks = {}
@@ -168,11 +168,10 @@ def accuracies(sides: dict[str, list[Result]], rows: Layout, path: Path) -> None
         for row in range(0, len(rows), 2):  # stripes keep each row's dots together
             plot.axhspan(row - 0.5, row + 0.5, color="0.95", zorder=0)
         plot.set(xlim=(0, 100), xticks=[0, 50, 100], xlabel="pair accuracy, % (chance is 50)")
-        plot.tick_params(left=False)
+        plot.set(ylim=(len(rows) - 0.5, -0.5), yticks=[])
         if len(columns) > 1:
             plot.set_title(column)
     plots[0].set_yticks(range(len(rows)), [wrapped(label, 30) for label in rows])
-    plots[0].set_ylim(len(rows) - 0.5, -0.5)
     legend(figure, marks)
     figure.savefig(path)
 

@@ -74,7 +74,7 @@ def parse(row: bytes, path: Path | str, number: int) -> Line:
 
 REQUIRED = {"video": str, "contexts": list, "surprise": list}
 LABELLED = {"pair": str, "possible": bool, "scene": str, "group": str}
-OPTIONAL = {"dataset": str, "model": str, "whole": int, "step": int, "settings": dict}
+OPTIONAL = {"dataset": str, "model": str, "settings": dict}
 
 
 def fault(line: Any) -> str | None:
@@ -92,6 +92,9 @@ def fault(line: Any) -> str | None:
         names = line.get(key, [])
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             return f'needs a list of names as its "{key}"'
+    for key in ("whole", "step"):
+        if not isinstance(line.get(key), int | float | None):
+            return f'needs a number as its "{key}"'
     contexts = line["contexts"]
     if not all(isinstance(frames, int | float) for frames in contexts):
         return 'needs a list of numbers as its "contexts"'
@@ -166,7 +169,7 @@ def extent(pairs: list[Pair]) -> str:
     line = pairs[0].impossible
     dataset = line.get("dataset")
     if is_part(pairs):
-        return f"a part of {dataset or 'the set'}: {len(pairs):,} of its {line['whole']:,} pairs"
+        return f"a part of {dataset or 'the set'}: {len(pairs):,} of its {line['whole']:,.0f} pairs"
     if dataset:
         return f"{counted(len(pairs), 'pair')} of {dataset}"
     return counted(len(pairs), "pair")

@@ -62,10 +62,10 @@ def layout(pairs: list[Pair]) -> Layout:
     subsets = scores.subsets(pairs)
     names = set()
     for pair in pairs:
-        # A group stands in for its properties where it has none.
-        properties = scores.property_rows(pair) & subsets.keys()
-        group = {f"group {pair.impossible['group']}"} & subsets.keys()
-        names |= properties or group
+        # A group stands in for its properties where it has none, or where they have no rows.
+        properties = scores.property_rows(pair) if "overall" in subsets else set()
+        names |= properties or {f"group {pair.impossible['group']}"}
+    names &= subsets.keys()
 
     labels = {name: name for name in sorted(names)}
     if "overall" in subsets and len(names) == 1:  # the two rows would be the same
@@ -99,7 +99,7 @@ def on_overall(pairs: list[Pair]) -> str:
     by_property = all(
         pair.impossible.get("properties") == [pair.impossible["group"]] for pair in pairs
     )
-    return f"Overall is the mean of all {groups} {'properties' if by_property else 'groups'}."
+    return f"Overall is the mean of the {groups} {'properties' if by_property else 'groups'}."
 
 
 def accuracies(pairs: list[Pair], accuracy: dict[str, float]) -> None:
@@ -185,7 +185,8 @@ def side_by_side(alike: Files, results: dict[str, Result]) -> None:
     pairs = next(iter(alike.values()))
     # Where two files label the same videos differently, only the rows that both have are shown.
     known = set.intersection(*(set(result["rows"]) for result in models.values()))
-    rows = {label: cells for label, cells in layout(pairs).items() if known >= set(cells.values())}
+    whole = layout(pairs)
+    rows = {label: cells for label, cells in whole.items() if known >= set(cells.values())}
     properties = {label: cells for label, cells in rows.items() if cells != {"all": "overall"}}
 
     print(f"Pair accuracy on {scores.extent(pairs)}\n")
@@ -197,7 +198,7 @@ def side_by_side(alike: Files, results: dict[str, Result]) -> None:
         for name, result in models.items():
             row = result["rows"]["overall"]
             body.append([name, interval(row["avg"]["accuracy"]), f"{row['paper']:.1f}"])
-        label = list(layout(pairs))[-1]
+        label = list(whole)[-1]
         print(table(["", f"{label} [95% interval]", "paper's protocol"], body))
 
     present = {other[0].impossible.get("model") for other in alike.values()}

@@ -277,6 +277,7 @@ def figure_2b(errors: Result) -> Figure:
         for model, row in by_model.items():
             series[model] = {name: (error, error, error) for name, error in row.items()}
         bars(plot, series, numbers=len(series) < 4)
+        plot.set_xticklabels([name.replace(" ", "\n") for name in row])
         plot.set_ylabel(f"{kind} error, %")
     figure.suptitle(SETS, fontsize=12)
     return legend(figure, list(errors["relative"]))

@@ -235,11 +235,11 @@ def test_awkward_comparisons_get_plain_statements(results, refusal):
     a, b, c, d = (write_lines(f"{name}.jsonl", right_of(5, 5)) for name in "abcd")
     assert "no variance on either side" in results(a, b, "--vs", c, d)["printed"]
     assert results(a, "--vs", b)["comparison"]["paired"]["overall"]["p"] == 1
-    few = write_lines("few.jsonl", right_of(1, 5, dataset="grasp", whole=2048))
+    few = write_lines("few.jsonl", right_of(1, 5, dataset="grasp", whole=2048.0))
     three = results(few, a, "--vs", b)
     assert (
         "g" not in three["comparison"]["headline"]["overall"]
-        and "a part of grasp" in three["printed"]
+        and "a part of grasp: 5 of its 2,048 pairs" in three["printed"]
     )
     assert (
         "only 3 of their 5 pairs"
@@ -265,7 +265,7 @@ def test_awkward_comparisons_get_plain_statements(results, refusal):
         ({"surprise": [["0,5"]]}, "row of numbers"),
         ({"contexts": ["2"]}, "list of numbers"),
         ({"settings": "skip 2"}, '"settings" of type dict'),
-        ({"step": "10"}, '"step" of type int'),
+        ({"step": "10"}, 'number as its "step"'),
         ({"model": "another"}, "mixes two models"),
     ],
 )
@@ -463,6 +463,15 @@ def test_a_users_group_named_physical_counts_in_overall(results, other):
     found = results("s.jsonl")["files"]["s.jsonl"]
     assert found["rows"]["overall"]["avg"]["accuracy"]["value"] == 75
     assert "perturbations" not in found
+
+
+def test_two_perturbations_of_the_same_trajectories_are_never_pooled(results):
+    untouched = [[1, 1]]
+    made = lines([(untouched, [[1, 2]]), (untouched, [[1, 4]])], "visual")
+    made += lines([(untouched, [[1, 6]]), (untouched, [[1, 10]])], "physical")
+    found = results(write_lines("s.jsonl", [line | {"scene": line["scene"][-1]} for line in made]))
+    test = found["files"]["s.jsonl"]["perturbations"]["tests"]["physical - visual"]
+    assert (test["change"], test["mean"]) == (1, 5) and "overall" not in found["printed"]
 
 
 def test_a_lone_group_named_physical_is_a_perturbation_test_unless_of_own_videos(results):
