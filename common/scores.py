@@ -72,9 +72,9 @@ def parse(row: bytes, path: Path | str, number: int) -> Line:
     return line
 
 
-REQUIRED = {"video": str, "contexts": list, "surprise": list}
-LABELLED = {"pair": str, "possible": bool, "scene": str, "group": str}
-OPTIONAL = {"dataset": str, "model": str, "settings": dict}
+REQUIRED: dict[str, type] = {"video": str, "contexts": list, "surprise": list}
+LABELLED: dict[str, type] = {"pair": str, "possible": bool, "scene": str, "group": str}
+OPTIONAL: dict[str, type] = {"dataset": str, "model": str, "settings": dict}
 
 
 def fault(line: Any) -> str | None:
