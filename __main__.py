@@ -1,4 +1,4 @@
-"""Installed, this folder is the package `peekaboo`, and this file is `torchrun -m peekaboo train`."""
+"""In the installed package, this file is what `torchrun -m peekaboo train` runs."""
 
 from peekaboo.extras.launcher import main
 

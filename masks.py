@@ -1,11 +1,12 @@
-"""Masks: which tokens the encoder sees (the context), and which the predictor is asked for.
+"""Masks: which tokens the encoder sees (the context), and which must be predicted (the target).
 
-    block    rectangles, hidden in every frame. The paper's choice.
+    block    the target is some rectangles, in every frame. This is the paper's choice.
     causal   the same, and the last quarter of the clip too
     random   90% of the tokens, anywhere
     future   everything after some moment. Surprise is measured with this one.
 
-A mask is two tensors of token indices, a row for each clip. Tokens run by time, row, then column.
+A clip is cut into tokens, numbered by time, then row, then column. A mask is two tensors of those
+numbers, with a row for each clip.
 """
 
 import math
@@ -34,75 +35,85 @@ class Grid(NamedTuple):
 
     def positions(self, device: torch.device | None = None) -> Tensor:
         """Every token's (time, row, column), as (1, N, 3)."""
-        return torch.cartesian_prod(*(torch.arange(size, device=device) for size in self))[
-            None
-        ].float()
+        axes = [torch.arange(length, device=device) for length in self]
+        return torch.cartesian_prod(*axes)[None].float()
 
 
 class Mask(NamedTuple):
-    seen: Tensor  # (B, K)
-    hidden: Tensor  # (B, M)
+    context: Tensor  # (B, K)
+    target: Tensor  # (B, M)
 
     def to(self, device: torch.device) -> "Mask":
-        return Mask(*(indices.to(device, non_blocking=device.type == "cuda") for indices in self))
+        without_waiting = device.type == "cuda"
+        return Mask(*(indices.to(device, non_blocking=without_waiting) for indices in self))
+
+    def select(self, clips: slice) -> "Mask":
+        return Mask(self.context[clips].contiguous(), self.target[clips].contiguous())
 
 
 def draw(kind: str, grid: Grid, rng: Generator) -> list[Mask]:
     """The masks of one group of clips. With blocks each clip gets two, and is predicted twice."""
     if kind == "future":
-        steps = int(rng.integers(1, max(1, grid.time * 5 // 8) + 1))  # 2 to 10 frames of 16
-        return [future(grid, steps * TUBELET, clips=GROUP)]
+        longest = max(1, grid.time * 5 // 8)  # a context of 2 to 10 frames of 16, as in the test
+        time_steps = int(rng.integers(1, longest + 1))
+        return [future(grid, time_steps * TUBELET, clips=GROUP)]
     if kind == "random":
-        return [stack([scattered(grid, rng) for _ in range(GROUP)])]
+        return [random(grid, rng)]
     causal = kind == "causal"
-    return [
-        blocks(grid, 8, 0.15, causal, rng),
-        blocks(grid, 2, 0.7, causal, rng),
-    ]  # short and long range
+    short_range = blocks(grid, rng, count=8, scale=0.15, causal=causal)
+    long_range = blocks(grid, rng, count=2, scale=0.7, causal=causal)
+    return [short_range, long_range]
 
 
-def future(grid: Grid, seen_frames: int, clips: int = 1) -> Mask:
+def future(grid: Grid, context_frames: int, clips: int = 1) -> Mask:
     """See the first frames, and predict the rest."""
     tokens = torch.arange(grid.size).expand(clips, -1)
-    now = seen_frames // TUBELET * grid.rows * grid.columns
-    return Mask(tokens[:, :now], tokens[:, now:])
+    now = context_frames // TUBELET * grid.rows * grid.columns
+    return Mask(context=tokens[:, :now], target=tokens[:, now:])
 
 
-def scattered(grid: Grid, rng: Generator) -> np.ndarray:
-    return rng.permutation(grid.size) >= max(1, round(0.1 * grid.size))
+def random(grid: Grid, rng: Generator) -> Mask:
+    """See a tenth of the tokens, from anywhere in the clip."""
+    context_size = max(1, round(0.1 * grid.size))
+    return stack([rng.permutation(grid.size) >= context_size for _ in range(GROUP)])
 
 
-def blocks(grid: Grid, count: int, scale: float, causal: bool, rng: Generator) -> Mask:
-    """Hide `count` rectangles, each `scale` of the frame. Clips share their size, not their places."""
-    if grid.rows * grid.columns < 4:  # no room for rectangles
-        return stack([scattered(grid, rng) for _ in range(GROUP)])
-    area, aspect = int(scale * grid.rows * grid.columns), rng.uniform(0.75, 1.5)
-    height = min(max(round(math.sqrt(area * aspect)), 1), grid.rows)
-    width = min(max(round(math.sqrt(area / aspect)), 1), grid.columns)
+def blocks(grid: Grid, rng: Generator, count: int, scale: float, causal: bool) -> Mask:
+    """Predict `count` rectangles, each `scale` of the frame. Clips share their size, not places."""
+    if grid.rows * grid.columns < 4:  # there is no room for rectangles
+        return random(grid, rng)
+    area = int(scale * grid.rows * grid.columns)
+    aspect = rng.uniform(0.75, 1.5)
+    height = np.clip(round(math.sqrt(area * aspect)), 1, grid.rows)
+    width = np.clip(round(math.sqrt(area / aspect)), 1, grid.columns)
+
     group: list[np.ndarray] = []
     while len(group) < GROUP:
-        hidden = np.zeros(grid, dtype=bool)
+        is_target = np.zeros(grid, dtype=bool)  # (time, rows, columns)
         for _ in range(count):
             top = rng.integers(grid.rows - height + 1)
             left = rng.integers(grid.columns - width + 1)
-            hidden[:, top : top + height, left : left + width] = True
+            # A block spans all frames, or the model could copy it from the frame before.
+            is_target[:, top : top + height, left : left + width] = True
         if causal:
-            hidden[max(1, grid.time * 3 // 4) :] = True
-        if not hidden.all():  # with no context there is nothing to predict from: draw again
-            group.append(hidden)
+            last_quarter = max(1, grid.time * 3 // 4)
+            is_target[last_quarter:] = True
+        if not is_target.all():  # with no context there is nothing to predict from: draw again
+            group.append(is_target)
     return stack(group)
 
 
 def stack(group: list[np.ndarray]) -> Mask:
-    """Turn each clip's map of hidden tokens into rows of indices, all cut to the shortest.
+    """Turn each clip's map of target tokens into rows of indices, all cut to the shortest.
 
     The cut, which is the official code's, looks like mere batching. But it drops the latest tokens,
     so most clips lose the end of their context: block masks partly train a model to see ahead.
     """
 
-    def rows(maps: list[np.ndarray]) -> Tensor:
-        indices = [np.flatnonzero(chosen) for chosen in maps]
-        shortest = min(map(len, indices))
-        return torch.from_numpy(np.stack([row[:shortest] for row in indices]))
+    def cut_to_shortest(rows: list[np.ndarray]) -> Tensor:
+        shortest = min(len(row) for row in rows)
+        return torch.from_numpy(np.stack([row[:shortest] for row in rows]))
 
-    return Mask(seen=rows([~hidden for hidden in group]), hidden=rows(group))
+    contexts = [np.flatnonzero(~is_target) for is_target in group]
+    targets = [np.flatnonzero(is_target) for is_target in group]
+    return Mask(cut_to_shortest(contexts), cut_to_shortest(targets))

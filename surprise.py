@@ -1,39 +1,128 @@
-"""Measure surprise: how wrong a model is about what happens next. Checkpoint and videos in, scores out.
+"""Measure surprise: how wrong a model is about what comes next. Videos in, scores out.
 
     python surprise.py                       # the toy model, on the toy test
     python surprise.py --data intphys        # or intphys-test, grasp, inflevel, intphys2
-    python surprise.py --data a.mp4 frames/  # your own videos: files, folders of images, or episodes (.h5)
-    python surprise.py --data pairs/         # your own pairs: pairs/[GROUP/]{possible,impossible}/NAME
+    python surprise.py --data a.mp4 frames/  # your own: files, folders of images, lists, episodes
+    python surprise.py --data pairs/         # your own pairs: [GROUP/]{possible,impossible}/NAME
 
-A window slides along each video. The model sees its first frames, the context, and predicts the rest.
-Stop it whenever you like: the same command goes on. Under torchrun the processes share the scenes.
+This is the violation-of-expectation method. Infants look longer at an event that breaks a law of
+physics than at a like one that does not. A model's prediction error plays the part of that look.
+
+Stop it whenever you like: the same command resumes. Under torchrun the processes share the scenes.
 """
 
 import argparse
+import hashlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import masks
 import model
-from common import cli, distributed
-from common.cli import BadInput
+from common import checkpoint, cli, distributed, files, hardware, report, scores, scoring, tables
 from common.scores import Line
-from data import datasets, naming, scoring
-from data.footage import Frame, Protocol, Video, ahead
-from data.report import report
+from data import testsets
+from data.footage import Protocol, Video
+from data.testsets import TestSet
+
+# --------------------------------------------------------------------------------------------------
+# Surprise, as the paper defines it
+
+
+@torch.no_grad()
+def surprise(net: model.VJEPA, clips: Tensor, context: int) -> Tensor:
+    """Eq. S2 for each of (B, T, H, W, 3) clips: see the first `context` frames, predict the rest.
+
+    It is the training loss, with a mask that hides the future. Nothing is trained for this test.
+    """
+    grid = net.config.grid(frames=clips.shape[1], resolution=clips.shape[2])
+    future = masks.future(grid, context).to(net.device)
+    errors, _ = net(clips.to(net.device), [future])  # (1, B), for the one mask
+    return errors[0]
+
+
+def video_surprise(net: model.VJEPA, video: Any, **flags: Any) -> Tensor:
+    """Slide a window along a video, and measure the surprise in each place: (contexts, windows).
+
+    `video` is a path, or uint8 frames of shape (T, H, W, 3). `flags` are the command's: skip,
+    window, stride, contexts and resolution.
+    """
+    # The protocol says which frames to keep. By default they come at the rate of the model's
+    # training, a window has 16 of them, it moves by 2, and the contexts are 2, 4, 6, 8 and 10.
+    protocol = testsets.own_protocol(
+        net.config.resolution, net.config.fps, net.config.patch, **flags
+    )
+    pictures = [picture for _, picture in testsets.one_video(video).frames(protocol)]
+    frames = torch.from_numpy(np.stack(pictures))  # (T, H, W, 3)
+
+    last_start = len(frames) - protocol.window
+    starts = list(range(0, last_start + 1, protocol.stride))
+    if starts[-1] != last_start:  # or the stride would step over what happens at the very end
+        starts.append(last_start)
+
+    curves = torch.empty(len(protocol.contexts), len(starts))
+    for column, start in enumerate(starts):
+        clip = frames[start : start + protocol.window]
+        for row, context in enumerate(protocol.contexts):
+            curves[row, column] = surprise(net, clip[None], context).item()
+    return curves
+
+
+def avg_and_max(curves: Any) -> tuple[float, float]:
+    """Eq. S3: from a video's (contexts, windows) surprise to its AvgSurprise and MaxSurprise.
+
+    Avg is best for telling the two videos of a pair apart, and Max for judging a video alone.
+    """
+    # Events need memories of different lengths, so each window gets the context that explains it
+    # best. A violation is what none of them can explain.
+    curve = np.asarray(curves, dtype=float).min(axis=0)
+    return curve.mean(), curve.max()
+
+
+def pair_accuracy(possible: np.ndarray, impossible: np.ndarray) -> float:
+    """The paper's result: the percentage of pairs whose impossible video is the more surprising."""
+    right = impossible > possible
+    tied = impossible == possible  # a tie counts half, so that a model that knows nothing gets 50
+    return 100 * float(np.mean(right + 0.5 * tied))
+
+
+# A score above 50 need not mean physics: a test may have a shortcut. Two baselines look for one.
+
+
+def untrained(net: model.VJEPA, seed: int) -> model.VJEPA:
+    """The paper's baseline: the same architecture, with weights that have learned nothing."""
+    torch.manual_seed(seed)
+    return model.VJEPA(net.config)
+
+
+def copy_surprise(clips: Tensor, context: int) -> Tensor:
+    """A baseline with no model: expect the last frame seen to stay, and compare the pixels."""
+    last_seen = clips[:, context - 1 : context]
+    future = clips[:, context:]
+    return (future - last_seen).abs().flatten(1).mean(dim=1) / 255
+
+
+# --------------------------------------------------------------------------------------------------
+# The same numbers, several times faster: nothing is computed twice, and no video is held whole
+
+
+class Frame(NamedTuple):
+    time: float
+    pixels: Tensor  # (H, W, 3)
+    digest: bytes  # a hash of the pixels
 
 
 class Window(NamedTuple):
     video: Video
-    start: int  # in kept frames
+    start: int
     frames: tuple[Frame, ...]
 
     def content(self, count: int | None = None) -> bytes:
@@ -41,168 +130,290 @@ class Window(NamedTuple):
         return b"".join(frame.digest for frame in self.frames[:count])
 
 
-Measure = Callable[[list[Window], tuple[int, ...]], Tensor]  # windows and contexts to (contexts, B)
+SurpriseFunction = Callable[[Tensor, int], Tensor]  # like copy_surprise: clips and context to (B,)
+Measure = Callable[[list[Window], Sequence[int]], Tensor]  # windows and contexts to (contexts, B)
 
 
-@torch.inference_mode()
-def surprise(
-    net: model.VJEPA, dtype: torch.dtype, batch: list[Window], contexts: tuple[int, ...]
-) -> Tensor:
-    """S2: the training loss, with a mask that shows a window's first frames and hides the rest."""
-    clips = pixels(batch).to(net.device)
+def sliding_windows(video: Video, protocol: Protocol) -> Iterator[Window]:
+    """The windows of `video_surprise`, each as soon as its last frame is decoded."""
+    recent: deque[Frame] = deque(maxlen=protocol.window)
+    start = -protocol.window
+    for time, pixels in video.frames(protocol):
+        digest = hashlib.sha256(pixels.data).digest()[:12]
+        recent.append(Frame(time, torch.from_numpy(pixels), digest))
+        start += 1
+        if start >= 0 and start % protocol.stride == 0:
+            yield Window(video, start, tuple(recent))
+    if protocol.last_window and start % protocol.stride:  # the benchmarks go without, as the paper
+        yield Window(video, start, tuple(recent))
+
+
+def clips_of(windows: list[Window], device: torch.device) -> Tensor:
+    frames = torch.stack([frame.pixels for window in windows for frame in window.frames])
+    return frames.unflatten(0, (len(windows), -1)).to(device)  # (B, T, H, W, 3)
+
+
+def fast_surprise(net: model.VJEPA, windows: list[Window], contexts: Sequence[int]) -> Tensor:
+    """`surprise` for each context and each window."""
+    clips = clips_of(windows, net.device)
     grid = net.config.grid(frames=clips.shape[1], resolution=clips.shape[2])
-    patches, where = model.tokenise(clips, net.config)
+    patches, positions = model.tokenise(clips, net.config)
     errors = []
-    with torch.autocast(net.device.type, dtype, enabled=dtype != torch.float32):
-        targets = net.targets(patches, where)  # once, for all contexts
+    with torch.inference_mode(), hardware.fastest_products(net.device):
+        # The targets come from the whole window, so all contexts share them.
+        targets = net.targets(patches, positions)
         for context in contexts:
+            # The videos of a pair begin alike, and the same past has the same prediction.
+            pasts = [window.content(context) for window in windows]
+            distinct = list(dict.fromkeys(pasts))
+            first_with_each = [pasts.index(past) for past in distinct]
+            which_past = [distinct.index(past) for past in pasts]
+
             future = masks.future(grid, context).to(net.device)
-            distinct, copies = distinct_pasts(batch, context)
-            predictions = net.predict(patches[distinct], where, future, mask_index=0)[copies]
-            errors.append(net.distance(predictions, model.take(targets, future.hidden)).mean(dim=1))
+            predictions = net.predict(patches[first_with_each], positions, future, mask_index=0)
+            distances = net.distance(predictions[which_past], model.take(targets, future.target))
+            errors.append(distances.mean(dim=1))
     return torch.stack(errors)
 
 
-def distinct_pasts(batch: list[Window], context: int) -> tuple[list[int], list[int]]:
-    """One window for each past, and which of those each window copies.
-
-    The videos of a pair are the same until they part, and the same past has the same prediction.
-    """
-    pasts = [window.content(context) for window in batch]
-    distinct = list(dict.fromkeys(pasts))
-    return [pasts.index(past) for past in distinct], [distinct.index(past) for past in pasts]
-
-
-def copy_surprise(batch: list[Window], contexts: tuple[int, ...]) -> Tensor:
-    """A control with no model: expect the last frame seen to stay, and compare pixels from 0 to 1."""
-    clips = pixels(batch).flatten(2) / 255
-    return torch.stack([(clips[:, c:] - clips[:, c - 1 : c]).abs().mean((1, 2)) for c in contexts])
+@torch.no_grad()
+def any_surprise(
+    function: SurpriseFunction, device: torch.device, windows: list[Window], contexts: Sequence[int]
+) -> Tensor:
+    """What `fast_surprise` is for a V-JEPA, for a model of which we know only its function."""
+    clips = clips_of(windows, device).float()
+    return torch.stack([checked(function(clips.clone(), c), len(clips)) for c in contexts])
 
 
-def pixels(batch: list[Window]) -> Tensor:
-    frames = torch.stack([frame.pixels for window in batch for frame in window.frames])
-    return frames.unflatten(0, (len(batch), -1))  # (B, T, H, W, 3)
+def checked(errors: Any, count: int) -> Tensor:
+    errors = torch.as_tensor(errors)
+    if errors.shape != (count,):
+        found = f"gave the shape {tuple(errors.shape)} for {cli.counted(count, 'clip')}"
+        raise cli.BadInput(f"the surprise function {found}; it must give one number for each")
+    return errors
 
 
-def windows(video: Video, protocol: Protocol) -> Iterator[Window]:
-    """Slide a window along a video. Only the window's own frames are held."""
-    recent: deque[Frame] = deque(maxlen=protocol.window)
-    count = 0
-    for count, frame in enumerate(video.frames(protocol), 1):
-        recent.append(frame)
-        start = count - protocol.window
-        if start >= 0 and start % protocol.stride == 0:
-            yield Window(video, start, tuple(recent))
-    if count < protocol.window:
-        cause = f"gives {count} frames, fewer than one window of {protocol.window}"
-        raise BadInput(f"{video}: {cause}; use a longer video, or a smaller --skip or --window")
-
-
-def score(
+def score_videos(
     measure: Measure,
     protocol: Protocol,
-    size: int,
+    batch_size: int,
     videos: list[Video],
-    progress: Callable[[str], None],
+    progress: scoring.Progress = lambda text: None,
 ) -> list[Line]:
-    """Each video's surprise curves. A window that occurs twice, anywhere in them, is measured once."""
-    visited: dict[Video, list[tuple[int, list[float], bytes]]] = {video: [] for video in videos}
-    errors_of: dict[bytes, list[float]] = {}  # by a window's content
+    """Each video's curves. A window that occurs twice, anywhere among them, is measured once."""
+    lines: dict[Video, Line] = {video: {"starts": [], "spans": []} for video in videos}
+    contents: dict[Video, list[bytes]] = {video: [] for video in videos}
 
     def batches() -> Iterator[list[Window]]:
-        """`size` new windows at a time. A scene's videos go in step, so that shared pasts meet."""
-        batch: list[Window] = []
-        for _, scene in itertools.groupby(videos, lambda video: video.label["scene"]):
-            for moment in itertools.zip_longest(*(windows(video, protocol) for video in scene)):
-                for window in filter(None, moment):
-                    span = [round(window.frames[i].time, 3) for i in (0, -1)]
-                    visited[window.video].append((window.start, span, window.content()))
-                    if window.content() not in errors_of:
-                        errors_of[window.content()] = []  # the loop below fills it in
-                        batch.append(window)
-                if len(batch) >= size:
-                    yield batch
-                    batch = []
+        batch, seen = [], set()
+        for moment in moments(videos, protocol):
+            for window in moment:
+                first, last = window.frames[0], window.frames[-1]
+                lines[window.video]["starts"].append(window.start)
+                lines[window.video]["spans"].append([round(first.time, 3), round(last.time, 3)])
+                contents[window.video].append(window.content())
+                if window.content() not in seen:
+                    seen.add(window.content())
+                    batch.append(window)
+            if len(batch) >= batch_size:
+                yield batch
+                batch = []
         if batch:
             yield batch
 
-    for batch in ahead(batches()):
+    # A thread decodes the next batch while the model works on this one.
+    errors_of: dict[bytes, list[float]] = {}
+    for batch in scoring.prefetch(batches()):
         progress(f"window at frame {batch[0].start}")
-        for window, errors in zip(batch, measure(batch, protocol.contexts).T.tolist()):
-            errors_of[window.content()] = errors
+        errors = measure(batch, protocol.contexts)  # (contexts, B)
+        for window, by_context in zip(batch, errors.T.tolist()):
+            errors_of[window.content()] = by_context
 
-    lines = []
     for video in videos:
-        starts, spans, contents = zip(*visited[video])
-        curves = list(zip(*(errors_of[content] for content in contents)))  # [context][window]
-        lines.append(
-            dict(contexts=list(protocol.contexts), starts=starts, spans=spans, surprise=curves)
-        )
+        by_window = [errors_of[content] for content in contents[video]]
+        lines[video]["surprise"] = np.transpose(by_window).tolist()
+    return [{"contexts": list(protocol.contexts), **lines[video]} for video in videos]
+
+
+def windows_in_a_batch(config: model.Config, protocol: Protocol, device: torch.device) -> int:
+    """Enough to keep the device busy."""
+    tokens = max(config.grid(protocol.window, protocol.resolution).size, 32)
+    return max(1, (32_768 if device.type == "cuda" else 2048) // tokens)
+
+
+def moments(videos: list[Video], protocol: Protocol) -> Iterator[list[Window]]:
+    """Move through the videos of a scene together, so that the same pasts meet in one batch."""
+    for _, scene in itertools.groupby(videos, key=lambda video: video.label["scene"]):
+        streams = [sliding_windows(video, protocol) for video in scene]
+        for windows in itertools.zip_longest(*streams):
+            yield [window for window in windows if window]
+
+
+# --------------------------------------------------------------------------------------------------
+# A whole test, from the videos to the scores file and its summary
+
+
+def evaluate(
+    scorer: model.VJEPA | SurpriseFunction,
+    data: Any = "toy",
+    out: Path | str = "scores.jsonl",
+    *,
+    name: str | None = None,
+    weights: str | None = None,
+    step: int | None = None,
+    resolution: int | None = None,
+    fps: float | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | None = None,
+    **flags: Any,
+) -> list[Line]:
+    """Score a V-JEPA, or any function like `copy_surprise`. docs/surprise.md has the keywords."""
+    test = data if isinstance(data, TestSet) else TestSet(data, resolution=resolution, **flags)
+    is_toy = scorer.config.is_toy if isinstance(scorer, model.VJEPA) else test.is_toy
+    device = hardware.choose_device(device, small=is_toy)
+    distributed.join(device)
+
+    measure: Measure
+    if isinstance(scorer, model.VJEPA):
+        config = scorer.config
+        protocol = test.protocol(config.resolution, fps or config.fps, config.patch)
+        measure = partial(fast_surprise, scorer.to(device))
+        name = name or config.name
+        weights = weights or checkpoint.fingerprint(scorer)
+        # Never bfloat16 unasked: it would round away the difference between a pair's two videos.
+        dtype = dtype or ("float16" if device.type == "cuda" else "float32")
+    else:
+        config = model.SIZES["L"]  # where the caller does not say, the paper's
+        protocol = test.protocol(resolution or config.resolution, fps or config.fps)
+        measure = partial(any_surprise, scorer, device)
+        name = name or getattr(scorer, "__name__", type(scorer).__name__)
+        weights = weights or fingerprint(scorer, protocol, device)
+        dtype = dtype or "float32"
+
+    videos = test.videos(protocol)
+    count = cli.counted(len(videos), "video")
+    distributed.print_main(f"Scoring {count} with {name} on {device} in {dtype}, into {out}")
+    batch_size = windows_in_a_batch(config, protocol, device)
+    score = partial(score_videos, measure, protocol, batch_size)
+    settings = {"weights": weights, "dtype": f"torch.{dtype}", **test.settings, **asdict(protocol)}
+    about = {"model": name, "settings": settings} | ({} if step is None else {"step": step})
+    with (
+        cli.out_of_memory("lower --resolution or --window"),
+        hardware.autocast(device, getattr(torch, dtype)),
+    ):
+        return write_scores(Path(out), videos, score, about, together=batch_size)
+
+
+@torch.no_grad()
+def fingerprint(function: SurpriseFunction, protocol: Protocol, device: torch.device) -> str:
+    """Know a function by what it makes of one clip, so that no other can resume its scores."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        clip = 255 * torch.rand(1, protocol.window, protocol.resolution, protocol.resolution, 3)
+        error = checked(function(clip.to(device), protocol.contexts[0]), 1)
+    return files.digest(f"{error.item():.5g}", length=16)
+
+
+def write_scores(
+    out: Path,
+    videos: Sequence[Video],
+    score: Callable[..., list[Line]],
+    about: Line,
+    **options: Any,
+) -> list[Line]:
+    """Append a line for each video that the file lacks, and sum them all up."""
+    lines, failures = scoring.fill(out, videos, score, about, **options)
+    if lines:  # only the main process has them
+        summarise(lines, videos, out)
+    scoring.tell_of(failures)
     return lines
 
 
-def safe_dtype(device: torch.device) -> torch.dtype:
-    """Never bfloat16: it would round away the difference between the two videos of a pair."""
-    return torch.float16 if device.type == "cuda" else torch.float32
+def summarise(lines: list[Line], videos: Sequence[Video], out: Path) -> None:
+    by_name = {video.label["video"]: video for video in videos}
+
+    def stills(line: Line, times: np.ndarray) -> tuple[list[np.ndarray], str]:
+        return by_name[line["video"]].stills(times), by_name[line["video"]].unit
+
+    # Pairs get their accuracy. As in the paper, a row is the plain mean over its groups.
+    if any("pair" in line for line in lines):
+        pairs = scores.pair_up(lines, out)
+        averages = np.array([[avg_and_max(line["surprise"])[0] for line in pair] for pair in pairs])
+        accuracy = {}
+        for row, groups in scores.subsets(pairs).items():
+            accuracy[row] = float(np.mean([pair_accuracy(*averages[group].T) for group in groups]))
+        if "dataset" not in lines[0]:  # the user's own
+            report.each_pair(pairs, averages, stills, out)
+        tables.accuracies(pairs, accuracy)
+        print(f"For intervals, tests and a figure: python stats.py {out}")
+
+    # Videos with no partner get their Avg and Max.
+    alone = [line for line in lines if "pair" not in line]
+    summaries = np.array([avg_and_max(line["surprise"]) for line in alone])
+    if lines[0].get("dataset") == "intphys-test":
+        report.leaderboard(alone, summaries, out)
+    elif alone:
+        report.each_video(alone, summaries, stills, out)
 
 
-def batch_size(grid: masks.Grid, device: torch.device) -> int:
-    """Enough windows to keep the device busy."""
-    return max(1, (32_768 if device.type == "cuda" else 2048) // grid.size)
+# --------------------------------------------------------------------------------------------------
+# The command
 
 
 def main() -> None:
     args = parse()
-    path = naming.checkpoint(args.checkpoint, toy=datasets.named(args) in datasets.TOYS)
-    net, saved = model.load(path)
-    name, words = (
-        str(path.parent if path.name == "checkpoint.pt" else path),
-        naming.weights(path, saved),
-    )
+    test = TestSet(**cli.given(args, *testsets.FLAGS))
+    for path in args.checkpoint:
+        if args.copy:
+            score_copying(path, test, args)
+        else:
+            score_checkpoint(path, test, args)
+
+
+def score_checkpoint(path: Path | None, test: TestSet, args: argparse.Namespace) -> None:
+    saved = checkpoint.find(path, test.is_toy)
+    distributed.print_main(str(saved))
+    net, name, step, words = model.load(saved.path), saved.name, saved.step, saved.words
     if args.untrained is not None:
-        torch.manual_seed(args.untrained)
-        net, name, words = (
-            model.VJEPA(net.config),
-            "untrained",
-            [*words, f"untrained{args.untrained}"],
-        )
-    elif args.copy:
-        name, words = "copy", [*words, "copy"]
-    weights = "copy" if args.copy else model.fingerprint(net)
+        net, name, step = untrained(net, args.untrained), "untrained", None
+        words.append(f"untrained{args.untrained}")
+    out = args.out or saved.path.parent / test.file_name(*words, args.dtype)
+    evaluate(net, test, out, name=name, step=step, device=args.device, dtype=args.dtype)
 
-    protocol = datasets.protocol(args, net.config.resolution, net.config.fps, net.config.patch)
-    device, videos = distributed.join(), datasets.videos(args)
-    out = args.out or path.parent / naming.scores(args, videos, *words, args.dtype)
-    distributed.say(f"Scoring {cli.counted(len(videos), 'video')} with {name} ({path}), into {out}")
 
-    dtype = getattr(torch, args.dtype) if args.dtype else safe_dtype(device)
-    measure = copy_surprise if args.copy else partial(surprise, net.to(device), dtype)
-    size = batch_size(net.config.grid(protocol.window, protocol.resolution), device)
-    settings = {
-        "weights": weights,
-        "dtype": str(dtype),
-        "data": datasets.named(args),
-        **asdict(protocol),
-    }
-    scorer = partial(score, measure, protocol, size)
-    report(
-        out, videos, scoring.fill(out, videos, name, settings, scorer, together=max(1, size // 2))
-    )
+def score_copying(path: Path | None, test: TestSet, args: argparse.Namespace) -> None:
+    """Copying sees the frames that the model sees, and lies beside it, if there is a model."""
+    saved = checkpoint.find(path, test.is_toy) if path else checkpoint.default(test.is_toy)
+    if saved:
+        config = model.Config(**saved.config)
+        out = args.out or saved.path.parent / test.file_name(*saved.words, "copy")
+    else:
+        config = model.SIZES["toy" if test.is_toy else "L"]
+        out = args.out or Path("runs/copy", test.file_name("copy"))
+    frames: dict[str, Any] = {"resolution": config.resolution, "fps": config.fps}
+    evaluate(copy_surprise, test, out, name="copy", weights="copy", device=args.device, **frames)
 
 
 def parse() -> argparse.Namespace:
     parser = cli.Parser(__doc__)
-    datasets.add_flags(parser)
+    testsets.add_flags(parser)
     add = parser.add_argument
-    add("--checkpoint", type=Path, help="default: runs/toy for toy data, else the newest in runs/")
+    usual = "runs/toy for the toy test, and otherwise the newest model of real video in runs/"
+    add(
+        "--checkpoint", type=Path, nargs="+", default=[None], help=f"one or more (default: {usual})"
+    )
     add("--out", type=Path, help="the scores file (default: beside the checkpoint)")
     add(
         "--dtype", choices=["float32", "float16", "bfloat16"], help="default: float32; CUDA float16"
     )
-    add = parser.add_argument_group("the controls").add_mutually_exclusive_group().add_argument
-    add("--untrained", type=cli.whole(0), metavar="SEED", help="same architecture, fresh weights")
+    hardware.add_device_flag(parser)
+    add = parser.add_argument_group("the baselines").add_mutually_exclusive_group().add_argument
+    add("--untrained", type=cli.whole(0), metavar="SEED", help="the same model with fresh weights")
     add("--copy", action="store_true", help="no model: repeat the last frame seen")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.out and len(args.checkpoint) > 1:
+        parser.error("each checkpoint gets a scores file beside it, so leave out --out")
+    return args
 
 
 if __name__ == "__main__":

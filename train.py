@@ -1,29 +1,39 @@
 """Train a V-JEPA: videos in, checkpoint out.
 
-    python train.py                                          # the toy model, in the toy world
-    torchrun --nproc-per-node gpu train.py --size L --data kinetics/ howto100m.txt    # the paper's
+    python train.py                                         # the toy model, in the toy world
+    torchrun --nproc-per-node gpu train.py --size L --data kinetics/ howto100m.txt   # the paper's
+    python train.py --init runs/L --data videos/ --steps 500 --batch 24 --lr 1e-5    # fine-tune
 
-Stop it whenever you like. The same command goes on from where it was, on any number of devices.
+Stop it whenever you like. The same command resumes, on any number of devices.
 """
 
 import argparse
 import math
-from contextlib import nullcontext
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer
 
 import masks
 import model
-from common import cli, distributed
-from common.cli import BadInput
-from data import clips
-from data.runs import Run
+from common import checkpoint, cli, distributed, hardware
+from common.cli import BadInput, Stopped
+from common.progress import Progress
+from common.stopping import StopRequests
+from data import clips, loader
+
+# --------------------------------------------------------------------------------------------------
+# The recipe
 
 
 @dataclass(frozen=True)
@@ -31,22 +41,22 @@ class Recipe:
     """How a model is trained. The defaults are the paper's (Table S1)."""
 
     steps: int = 90_000
-    batch: int = 3072
+    batch: int = 3072  # clips in a step
     mask: str = "block"
     warmup: float = 12_000 / 90_000  # as a share of the steps
     stretch: float = 1.25  # the schedules are planned for more steps than are taken
     start_lr: float = 2e-4
     peak_lr: float = 6.25e-4
     final_lr: float = 1e-6
-    start_decay: float = 0.04
+    start_decay: float = 0.04  # weight decay
     final_decay: float = 0.4
-    start_momentum: float = 0.998
+    start_momentum: float = 0.998  # of the target encoder's exponential moving average (EMA)
     final_momentum: float = 1.0
     muon: bool = False  # Muon in place of AdamW, for the matrices inside the blocks
 
 
 PAPER = Recipe()
-TOY = Recipe(
+TOY = Recipe(  # for minutes on a CPU; docs/toy.md gives the reason for each value
     steps=1500,
     batch=24,
     mask="future",
@@ -57,7 +67,6 @@ TOY = Recipe(
     final_momentum=0.99,
     muon=True,
 )
-MICRO_BATCH = {"B": 8, "L": 4, "H": 2}  # clips on a device at once, for about 24 GB; a toy takes 24
 
 
 def schedule(recipe: Recipe, step: int) -> tuple[float, float, float]:
@@ -69,63 +78,224 @@ def schedule(recipe: Recipe, step: int) -> tuple[float, float, float]:
     def cosine(start: float, end: float, progress: float) -> float:
         return line(start, end, (1 - math.cos(math.pi * progress)) / 2)
 
-    warmup, planned = recipe.warmup * recipe.steps, recipe.stretch * recipe.steps
+    warmup = recipe.warmup * recipe.steps
+    planned = recipe.stretch * recipe.steps
     if step < warmup:
         lr = line(recipe.start_lr, recipe.peak_lr, step / warmup)
     else:
         lr = cosine(recipe.peak_lr, recipe.final_lr, (step - warmup) / (planned - warmup))
     decay = cosine(recipe.start_decay, recipe.final_decay, step / planned)
+    # The target follows ever more slowly, so that in the end the predictor aims at a still one.
     momentum = line(recipe.start_momentum, recipe.final_momentum, step / planned)
     return lr, decay, momentum
 
 
-def train(
-    run: Run, recipe: Recipe, batches: clips.Loader, device: torch.device, dtype: torch.dtype
-) -> None:
-    net = run.net
-    ddp = DistributedDataParallel(net) if distributed.COUNT > 1 else None
-    for step in range(run.step, recipe.steps):
-        lr, decay, momentum = schedule(recipe, step)
+def make_optimizers(net: model.VJEPA, recipe: Recipe) -> list[Optimizer]:
+    """AdamW, and for a toy Muon too. `train_step` sets their rates, from the schedule."""
+    learned = {name: weight for name, weight in net.named_parameters() if weight.requires_grad}
+    vectors = [weight for weight in learned.values() if weight.ndim == 1]
+    matrices = {name: weight for name, weight in learned.items() if weight.ndim == 2}
+    in_blocks = [weight for name, weight in matrices.items() if ".blocks." in name]
+    outside = [weight for name, weight in matrices.items() if ".blocks." not in name]
 
-        # The gradient of the whole batch, added up over micro-batches and averaged over processes.
-        loss = torch.zeros((), device=device)
-        for i in range(1, batches.per_step + 1):
-            batch = next(batches)
-            run.stop_if_needed(batch, i, batches.per_step)
-            videos, drawn = batch.to(device)
-            with ddp.no_sync() if ddp and i < batches.per_step else nullcontext():
-                with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-                    errors, targets = (ddp or net)(videos, drawn)
-                part = errors.mean() / batches.per_step  # S1
-                part.backward()
-            loss += part.detach()
-            run.watch(targets)
-
-        # As in the official code: clip after the warm-up, and each network on its own.
-        limit = 10.0 if step > recipe.warmup * recipe.steps else math.inf
-        for module in (net.encoder, net.predictor):
-            nn.utils.clip_grad_norm_(module.parameters(), limit)
-        for optimizer in run.optimizers:
-            for group in optimizer.param_groups:
-                group.update(lr=lr, weight_decay=decay if group["decays"] else 0.0)
-            optimizer.step()
-            optimizer.zero_grad()
-        net.update_target(momentum)
-        run.finish_step(loss, lr=lr, weight_decay=decay, momentum=momentum)
-
-
-def optimizers_for(net: model.VJEPA, recipe: Recipe) -> list[Optimizer]:
-    """Biases and norms do not decay. The schedule sets the rates, before each step."""
-    learned = [(name, p) for name, p in net.named_parameters() if p.requires_grad]
-    vectors = [p for _, p in learned if p.ndim == 1]
-    inner = [p for name, p in learned if p.ndim == 2 and ".blocks." in name]
-    outer = [p for name, p in learned if p.ndim == 2 and ".blocks." not in name]
-    matrices = outer if recipe.muon else outer + inner
-    groups = [{"params": matrices, "decays": True}, {"params": vectors, "decays": False}]
+    # Matrices decay. Biases and the norms' scales do not.
+    groups = [
+        {"params": outside if recipe.muon else outside + in_blocks, "decays": True},
+        {"params": vectors, "decays": False},
+    ]
     optimizers: list[Optimizer] = [torch.optim.AdamW(groups, fused=True)]
     if recipe.muon:
-        optimizers.append(Muon(inner, {"decays": True}))
+        optimizers.append(Muon(in_blocks, {"decays": True}))
     return optimizers
+
+
+# --------------------------------------------------------------------------------------------------
+# One step
+
+MicroBatch = tuple[Tensor, list[masks.Mask]]  # (B, T, H, W, 3) clips, and their masks
+
+
+def train_step(
+    net: model.VJEPA | DDP,
+    optimizers: list[Optimizer],
+    micro_batches: Iterable[MicroBatch],
+    count: int,
+    recipe: Recipe,
+    step: int,
+    dtype: torch.dtype,
+) -> tuple[float, Tensor]:
+    """Learn from one batch, given as `count` micro-batches. Gives the loss, and some targets."""
+    vjepa = net.module if isinstance(net, DDP) else net
+
+    # The paper's batch fits on no device. So each process takes a share of it, a micro-batch at a
+    # time, and the gradients add up (gradient accumulation).
+    loss = torch.zeros((), device=vjepa.device)
+    samples = []
+    for number, (videos, their_masks) in enumerate(micro_batches, start=1):
+        # DDP (distributed data parallel) averages gradients over the processes. Once is enough.
+        is_last = number == count
+        with net.no_sync() if isinstance(net, DDP) and not is_last else nullcontext():
+            # bfloat16 has the range of float32, so the loss needs no scaling.
+            with hardware.autocast(vjepa.device, dtype):
+                errors, targets = net(videos, their_masks)
+            share = errors.mean() / count  # Eq. S1, averaged over masks and clips
+            share.backward()
+        loss += share.detach()
+        samples.append(sample_of(targets))
+
+    # As in the official code: clip only after the warm-up, and each network on its own.
+    limit = 10.0 if step > recipe.warmup * recipe.steps else math.inf
+    encoder_norm = nn.utils.clip_grad_norm_(vjepa.encoder.parameters(), limit)
+    predictor_norm = nn.utils.clip_grad_norm_(vjepa.predictor.parameters(), limit)
+
+    # One gradient that is not finite would ruin the weights for good, so such a step is skipped.
+    finite = math.isfinite(encoder_norm + predictor_norm)
+    if finite:
+        lr, decay, momentum = schedule(recipe, step)
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+                group["weight_decay"] = decay if group["decays"] else 0.0
+            optimizer.step()
+        vjepa.update_target(momentum)
+    vjepa.zero_grad()
+    return loss.item() if finite else math.nan, torch.cat(samples)
+
+
+# --------------------------------------------------------------------------------------------------
+# Is it learning?
+#
+# The loss cannot tell. The target moves, so the loss of a healthy run falls and rises. And it is
+# lowest of all after a collapse, in which the encoder gives every clip the same representation.
+
+
+def sample_of(targets: Tensor) -> Tensor:
+    """Twelve tokens of each clip's (B, N, D) targets, always from the same positions."""
+    positions = torch.linspace(0, targets.shape[1] - 1, 12, device=targets.device).long()
+    return targets[:, positions]
+
+
+def collapse_check(targets: Tensor) -> dict[str, Any]:
+    """Do (clips, positions, D) targets still tell clips apart?"""
+    targets = targets.float().cpu()
+    # How much do clips differ? Compare them at one position, because a collapsed encoder may still
+    # tell positions apart. The targets are normalised, so this is 1 at most.
+    spread = targets.std(dim=0).mean().item()
+    # In how many directions? The effective rank is exp of the entropy of the singular values.
+    differences = targets - targets.mean(dim=0)
+    singular_values = torch.linalg.svdvals(differences.flatten(0, 1))
+    shares = singular_values / singular_values.sum().clamp(min=1e-12)
+    rank = torch.special.entr(shares).sum().exp().item()
+    return {"spread": spread, "rank": rank, "collapsed": spread < 0.01 or rank < 2}
+
+
+# --------------------------------------------------------------------------------------------------
+# The loop
+
+SAVE_EVERY = 600.0  # seconds
+MOST_SKIPPED = 20  # steps in a row whose gradient is not finite, before giving up
+
+
+def train(
+    net: model.VJEPA,
+    recipe: Recipe,
+    batches: loader.Loader,
+    dtype: torch.dtype,
+    settings: dict[str, Any],
+    out: Path,
+    keep_every: int | None = None,
+) -> None:
+    optimizers = make_optimizers(net, recipe)
+    grid = net.config.grid(net.config.frames, net.config.resolution)
+    path = out / checkpoint.NAME
+
+    # Resume, if this very command has run before. Clips and masks depend on nothing but the seed
+    # and the step, so the run then continues exactly as an unbroken one would.
+    saved = checkpoint.resume(path, settings) or {}
+    if saved:
+        clips.check_contents(batches.source, saved.get("contents", []), saved["skipped"])
+        net.load_state_dict(model.assemble(net.config, saved).state_dict())
+        for optimizer, state in zip(optimizers, saved["optimizers"], strict=True):
+            optimizer.load_state_dict(state)
+        distributed.print_main(f"{path} is at step {saved['step']} of {recipe.steps}")
+    step = saved.get("step", 0)
+    progress = Progress(out, settings, saved)  # the bar and log.jsonl
+    contents = saved.get("contents") or clips.contents(batches.source)
+    del saved
+
+    def save() -> None:
+        if not all(weight.isfinite().all() for weight in net.parameters()):
+            raise BadInput(f"step {step}: the weights are not finite; {path} is left as it was")
+        if distributed.IS_MAIN and step > 0:
+            states = [optimizer.state_dict() for optimizer in optimizers]
+            model.save(net, path, optimizers=states, contents=contents, **progress.state(step))
+
+    def micro_batches() -> Iterator[MicroBatch]:
+        for part in batches.parts:
+            stop_requests.check()  # a step can take hours on a CPU, so look between its parts too
+            progress.micro_batch(len(batches.parts))
+            # Masks are drawn for a whole group of clips, however few of them this device takes.
+            rng = np.random.default_rng([clips.MASKS, batches.seed, step, part.group])
+            drawn = masks.draw(recipe.mask, grid, rng)
+            yield next(batches), [mask.select(part.rows).to(net.device) for mask in drawn]
+
+    learner = DDP(net, gradient_as_bucket_view=True) if distributed.WORLD_SIZE > 1 else net
+    recent_targets: deque[Tensor] = deque(maxlen=48)
+    skipped_in_a_row = 0
+    saved_at = time.monotonic()
+    with (
+        StopRequests() as stop_requests,
+        closing(batches.start(range(step, recipe.steps))),
+        progress,
+    ):
+        while step < recipe.steps:
+            try:
+                with distributed.communicating():
+                    loss, targets = train_step(
+                        learner,
+                        optimizers,
+                        micro_batches(),
+                        len(batches.parts),
+                        recipe,
+                        step,
+                        dtype,
+                    )
+            # Ctrl-C, a lost process, no video left: the weights are those of the last whole step.
+            except Stopped:
+                save()
+                distributed.fail_together(Stopped(f"stopped at step {step}"))
+            except BadInput:
+                save()
+                raise
+
+            lr, decay, momentum = schedule(recipe, step)
+            step += 1
+            skipped_in_a_row = 0 if math.isfinite(loss) else skipped_in_a_row + 1
+            if skipped_in_a_row == min(MOST_SKIPPED, recipe.steps):
+                cause = f"{skipped_in_a_row} gradients in a row were not finite"
+                raise BadInput(f"step {step}: {cause}; {path} is left as it was")
+
+            # Log every few steps, with the collapse check.
+            progress.count(loss)
+            if math.isfinite(loss):
+                recent_targets.extend(targets)
+            if step % min(10, math.ceil(recipe.steps / 100)) == 0 or step == recipe.steps:
+                line = {"lr": lr, "weight_decay": decay, "momentum": momentum}
+                if len(recent_targets) > 1:
+                    line |= collapse_check(torch.stack(list(recent_targets)))
+                progress.log(step, line, batches.skipped)
+
+            # Keep weights along the way, to see what was learned when. Save the run now and then.
+            if keep_every and step % keep_every == 0 and distributed.IS_MAIN:
+                model.save(net, out / f"step{step}.pt", **progress.state(step))
+            if step == recipe.steps or time.monotonic() - saved_at > SAVE_EVERY:
+                save()
+                saved_at = time.monotonic()
+    distributed.print_main(f"Trained: {path}{progress.mishaps()}")
+
+
+# --------------------------------------------------------------------------------------------------
+# What makes it fast: a better optimiser for the toy, and compiled blocks for the rest
 
 
 class Muon(Optimizer):
@@ -137,112 +307,130 @@ class Muon(Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        for p in group["params"]:
-            if not self.state[p]:
-                self.state[p]["average"] = torch.zeros_like(p)
-            average = self.state[p]["average"].lerp_(p.grad, 0.05)
-            update = p.grad.lerp(average, 0.95)  # Nesterov's look ahead
-            tall = p.shape[0] > p.shape[1]
-            x = (update.T if tall else update) / update.norm().clamp(min=1e-7)
-            for _ in range(
-                5
-            ):  # Newton-Schulz: each singular value s becomes 3.4 s - 4.8 s^3 + 2 s^5
-                gram = x @ x.T
-                x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-            size = 0.2 * math.sqrt(
-                max(p.shape)
-            )  # as large as a step of AdamW, so they share a rate
-            p.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
-                x.T if tall else x, alpha=group["lr"] * size
-            )
+        for weight in group["params"]:
+            if not self.state[weight]:
+                self.state[weight]["average"] = torch.zeros_like(weight)
+            average = self.state[weight]["average"]
+            average.lerp_(weight.grad, 0.05)
+            update = weight.grad.lerp(average, 0.95)  # Nesterov's look ahead
+            size = 0.2 * math.sqrt(max(weight.shape))  # that of AdamW's step, so they share a rate
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(orthogonalise(update), alpha=group["lr"] * size)
+
+
+def orthogonalise(X: Tensor) -> Tensor:
+    """Newton-Schulz: each round takes a singular value s to a s + b s^3 + c s^5, nearer to 1."""
+    if X.shape[-2] > X.shape[-1]:  # a wide matrix has the smaller A
+        return orthogonalise(X.mT).mT
+    a, b, c = 3.4445, -4.775, 2.0315
+    X = X / X.norm().clamp(min=1e-7)
+    for _ in range(5):
+        A = X @ X.mT
+        X = a * X + (b * A + c * A @ A) @ X
+    return X
 
 
 def compile_blocks(net: model.VJEPA) -> None:
     """All blocks share their code, so this compiles a few small graphs, for masks of any length."""
-    try:
-        torch.compile(torch.sin)(torch.zeros(2, device=net.device))
-    except RuntimeError:  # there is no compiler here, so the blocks run as they are
-        return
-    torch._dynamo.config.suppress_errors = True  # and so they do, should the compiler fail on them
-    for block in net.modules():
-        if isinstance(block, model.Block):
-            block.compile(dynamic=True)
+    if hardware.has_compiler(net.device):
+        for block in net.modules():
+            if isinstance(block, model.Block):
+                block.compile(dynamic=True)
 
 
-def best_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware has it. Emulated, it is slower than float32."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    elif device.type == "mps":
-        native = torch.backends.mps.is_macos_or_newer(14, 0)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
-
-
-def share_of(batch: int) -> range:
-    """Which clips of every batch fall to this process."""
-    each, left = divmod(batch, distributed.COUNT)
-    if left:
-        nearest = " or ".join(str(n * distributed.COUNT) for n in (each, each + 1) if n)
-        raise BadInput(
-            f"{distributed.COUNT} processes cannot share a batch of {batch}; use --batch {nearest}"
-        )
-    return range(distributed.RANK * each, (distributed.RANK + 1) * each)
+# --------------------------------------------------------------------------------------------------
+# The command
 
 
 def main() -> None:
     args = parse()
-    config = replace(model.SIZES[args.size], target=args.target)
-    given = {name: getattr(args, name) for name in ("steps", "batch", "mask")}
-    recipe = replace(TOY if config.is_toy else PAPER, **{k: v for k, v in given.items() if v})
-    parts = clips.split(share_of(recipe.batch), args.micro_batch or MICRO_BATCH.get(args.size, 24))
-    source = clips.source(config, args.data, args.video_fraction, args.frame_fraction, args.clips)
+    start = model.load(args.init) if args.init else None
+    config = choose_config(args, start)
+    recipe = choose_recipe(args, config)
 
-    device = distributed.join(patience=timedelta(hours=1))
-    dtype = getattr(torch, args.dtype) if args.dtype else best_dtype(device)
-    hardware = f"{distributed.COUNT} x {device.type}, {dtype}, micro-batch {len(parts[0])}"
-    distributed.say(f"Training size {args.size} on {source.name}: {hardware}")
+    shape = clips.Shape(masks.GROUP, config.frames, config.resolution, config.fps)
+    source = clips.source(shape, args.data, args.video_fraction, args.frame_fraction, args.clips)
+    parts = loader.split(recipe.batch, args.micro_batch or usual_micro_batch(config), masks.GROUP)
+    device = hardware.choose_device(args.device, small=config.is_toy)
+    dtype = hardware.training_dtype(args.dtype, device)
+    distributed.join(device, timeout=timedelta(hours=1))
+    place = f"{distributed.WORLD_SIZE} x {device.type}, {dtype}, micro-batch {parts[0].size}"
+    distributed.print_main(f"Training size {config.name} on {source.name}: {place}")
+
+    # These make a run what it is, and must not change when it is resumed. The hardware may.
+    settings = {**asdict(config), **asdict(recipe), "seed": args.seed, "data": source.name}
+    settings["init"] = checkpoint.fingerprint(start) if start else None
+
     torch.manual_seed(args.seed)
-    net = model.VJEPA(config).to(device)
+    net = model.VJEPA(config)
+    if start:
+        net.load_state_dict(start.state_dict())
+    del start
+    net.to(device)
     if not config.is_toy and recipe.steps * recipe.batch >= 1000:  # enough to repay a minute or two
         compile_blocks(net)
-    settings = {**asdict(config), **asdict(recipe), "seed": args.seed, "data": source.name}
-    with Run(
-        args.out or Path("runs", args.size), settings, net, optimizers_for(net, recipe)
-    ) as run:
-        steps = range(run.step, recipe.steps)
-        batches = clips.Loader(source, recipe.mask, args.seed, steps, parts, args.workers)
-        train(run, recipe, batches, device, dtype)
-    skipped = f"; {len(run.skipped)} unusable files were skipped" if run.skipped else ""
-    distributed.say(f"Trained: {run.path}{skipped}")
+
+    out = args.out or Path("runs", f"{config.name}-tuned" if args.init else args.size or "toy")
+    batches = loader.Loader(source, args.seed, parts, device, args.workers)
+    with cli.out_of_memory(f"lower --micro-batch (now {parts[0].size}); the result stays the same"):
+        train(net, recipe, batches, dtype, settings, out, args.keep_every)
+
+
+def choose_config(args: argparse.Namespace, start: model.VJEPA | None) -> model.Config:
+    if start and (args.size or args.target):
+        raise BadInput(f"{args.init}: has a size and a target of its own; leave those flags out")
+    config = start.config if start else model.SIZES[args.size or "toy"]
+    # Positions are computed and not learned, so the same weights take clips of any size.
+    config = replace(config, **cli.given(args, "target", "resolution", "frames", "fps"))
+    if config.resolution % config.patch:
+        raise BadInput(f"--resolution {config.resolution} must be a multiple of {config.patch}")
+    if config.frames % masks.TUBELET:
+        raise BadInput(f"--frames {config.frames} is odd, and a token spans 2; use an even number")
+    return config
+
+
+def choose_recipe(args: argparse.Namespace, config: model.Config) -> Recipe:
+    recipe = replace(TOY if config.is_toy else PAPER, **cli.given(args, "steps", "batch", "mask"))
+    if args.lr:  # the whole schedule keeps its shape
+        scale = args.lr / recipe.peak_lr
+        start_lr, final_lr = scale * recipe.start_lr, scale * recipe.final_lr
+        recipe = replace(recipe, start_lr=start_lr, peak_lr=args.lr, final_lr=final_lr)
+    return recipe
+
+
+def usual_micro_batch(config: model.Config) -> int:
+    """Clips on a device at once, for about 24 GB."""
+    if config.is_toy:
+        return masks.GROUP
+    return 8 if config.width <= 768 else 4 if config.width <= 1024 else 2
 
 
 def parse() -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     add, count = parser.add_argument, cli.whole(1)
-    add("--size", choices=model.SIZES, default="toy", help="the model, and with it the recipe")
-    add(
-        "--data",
-        nargs="+",
-        default=["toy"],
-        help="folders of videos and lists of paths; or episodes (.h5)",
-    )
-    add("--out", type=Path, help="the run's folder (default: runs/SIZE)")
+    add("--size", choices=model.SIZES, help="the model, and with it the recipe (default: toy)")
+    add("--init", type=Path, metavar="CHECKPOINT", help="start from these weights, to fine-tune")
+    add("--data", nargs="+", default=["toy"], help="folders of videos, lists of paths, or episodes")
+    add("--out", type=Path, help="the run's folder (default: runs/SIZE, or runs/SIZE-tuned)")
     add("--steps", type=count, help="also scales the warm-up and every schedule")
     add("--batch", type=count, help="clips in a step, over all processes")
+    add("--lr", type=cli.positive, help="the peak learning rate; its whole schedule scales with it")
     add("--seed", type=cli.whole(0), default=0)
+    add("--keep-every", type=count, metavar="N", help="keep the weights of every Nth step")
+    add = parser.add_argument_group("the clips (default: the model's)").add_argument
+    add("--resolution", type=cli.whole(1, 1024), help="their side, in pixels")
+    add("--frames", type=cli.whole(4, 256), help="their length")
+    add("--fps", type=cli.positive, help="frames taken from each second of a video file")
     add = parser.add_argument_group("the paper's ablations").add_argument
     add("--mask", choices=masks.KINDS, help="default: block, or future for a toy")
-    add("--target", choices=["latent", "pixels"], default="latent", help="what is predicted")
+    add("--target", choices=["latent", "pixels"], help="what is predicted (default: latent)")
     add("--video-fraction", type=float, default=1.0, help="use this share of the videos")
     add("--frame-fraction", type=float, default=1.0, help="use this share of each, its middle")
     add("--clips", type=cli.whole(1, 10**6), help="use only this many clips of the toy world")
-    add = parser.add_argument_group(
-        "the hardware; these may change when a run goes on"
-    ).add_argument
+    hardware.add_device_flag(parser)
+    add = parser.add_argument_group("the hardware; it may change when a run resumes").add_argument
     add("--micro-batch", type=count, help="clips on a device at once, 24 at most")
-    add("--workers", type=cli.whole(0, 256), help="decoding processes (default: one a core)")
+    add("--workers", type=cli.whole(0, 256), help="decoding processes (default: one for each core)")
     add("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where it is native")
     return parser.parse_args()
 

@@ -2,31 +2,78 @@
 
 import argparse
 import importlib
+import math
+import os
+import re
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 
 class BadInput(Exception):
-    """Something that the user can put right. The message is one line: where, why, and the way out."""
+    """Something that the user can put right. Its message is one line: where, why and what to do."""
+
+
+class Stopped(Exception):
+    """The work was asked to stop, and can be resumed."""
 
 
 def run(main: Callable[[], None]) -> None:
     """Run a command, so that bad input ends in its one line and not in a traceback."""
     try:
-        main()
+        with out_of_memory("close other programs, or ask for less"):
+            main()
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        fail("")
     except (BadInput, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit("stopped; run the same command to go on")
+        fail(f"error: {error}")
+    except (Stopped, KeyboardInterrupt) as stop:
+        fail(f"{str(stop) or 'stopped'}; run the same command to resume")
+    except Exception:
+        fail(traceback.format_exc())
+
+
+def fail(message: str) -> NoReturn:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        sys.exit(message or 1)
+    # An orderly exit would wait for the other processes, which would wait for this one.
+    with suppress(OSError):
+        sys.stdout.flush()
+        print(message, end="\n" if message else "", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch tells of this only in the text of a plain RuntimeError."""
+    words = re.search("out of memory|can't allocate memory", str(error))
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(words))
+
+
+@contextmanager
+def out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise BadInput(f"out of memory; {advice}") from error
+        raise
+
+
+def one_line(error: BaseException) -> str:
+    """The start of a library's message, to quote within ours."""
+    return " ".join(str(error).split())[:200]
 
 
 class Parser(argparse.ArgumentParser):
     """A command line whose help is the script's docstring, and whose errors are one line too."""
 
-    def __init__(self, description: str | None, **options: Any) -> None:
+    def __init__(self, description: str | None) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
-        super().__init__(description=description, formatter_class=formatter, **options)
+        super().__init__(description=description, formatter_class=formatter)
 
     def error(self, message: str) -> NoReturn:
         raise BadInput(f"{message}; see --help")
@@ -43,16 +90,28 @@ def whole(least: int, most: int = 2**31) -> Callable[[str], int]:
     return number
 
 
+def positive(text: str) -> float:
+    """The type of a flag that takes any number above 0."""
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a number above 0")
+    return float(text)
+
+
+def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of these flags that the user has set."""
+    return {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
+
+
 def optional(module: str, extra: str) -> Any:
     """Import a library that only some users need."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        way_out = (
-            f'install the extra that has it, with pip install ".[{extra}]" in peekaboo\'s folder'
-        )
-        raise BadInput(f"this needs {error.name or module}; {way_out}") from error
+        advice = f'install the extra that has it, with pip install ".[{extra}]"'
+        raise BadInput(
+            f"this needs {error.name or module}; {advice} in peekaboo's folder"
+        ) from error
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")

@@ -1,52 +1,68 @@
-"""The processes that torchrun starts, and what they tell one another. Plain python is a team of one."""
+"""The processes that torchrun starts, and what they tell one another. Plain python starts one."""
 
 import atexit
 import os
-import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from common.cli import BadInput
+from common import cli
 
 T = TypeVar("T")
-RANK, COUNT = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-FIRST = RANK == 0  # the one that prints, and writes files
+RANK = int(os.environ.get("RANK", 0))
+WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1))
+IS_MAIN = RANK == 0  # the main process is the one that prints, and writes files
 
 
-def join(patience: timedelta = timedelta(days=1)) -> torch.device:
-    """Meet the other processes, and take a device. One may keep the rest waiting, as it downloads."""
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        if device.index >= torch.cuda.device_count():
-            raise BadInput("there are more processes than GPUs; use torchrun --nproc-per-node gpu")
-        torch.cuda.set_device(device)
-    elif COUNT > 1:
-        device = torch.device("cpu")  # Apple's GPU cannot be shared
-    if COUNT > 1:
+def join(device: torch.device, timeout: timedelta = timedelta(days=1)) -> None:
+    """Meet the other processes. One may keep the rest waiting for long, as it downloads."""
+    if WORLD_SIZE > 1 and not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=patience)
+        dist.init_process_group(backend, timeout=timeout)
         atexit.register(dist.destroy_process_group)
-    return device
+
+
+@contextmanager
+def communicating() -> Iterator[None]:
+    """Around code that waits for other processes. torch reports a dead one as a RuntimeError."""
+    try:
+        yield
+    except RuntimeError as error:
+        if WORLD_SIZE == 1 or cli.is_out_of_memory(error):
+            raise
+        cause = f"lost another process, or failed beside it ({cli.one_line(error)})"
+        raise cli.BadInput(f"{cause}; start all of them again to resume") from error
 
 
 def gather(value: T) -> list[T]:
     """Every process's value, in the order of their ranks. It waits for all of them."""
-    values: list[Any] = [value] * COUNT
-    if COUNT > 1:
-        dist.all_gather_object(values, value)
+    values: list[Any] = [value] * WORLD_SIZE
+    if WORLD_SIZE > 1:
+        with communicating():
+            dist.all_gather_object(values, value)
     return values
 
 
-def say(text: str) -> None:
-    if FIRST:
+def from_main(value: T) -> T:
+    """The main process's value."""
+    return gather(value)[0]
+
+
+def print_main(text: str) -> None:
+    if IS_MAIN:
         print(text, flush=True)
 
 
-def leave(reason: str) -> NoReturn:
-    """Fail together. torchrun would kill the first process, in mid-write, as soon as another had left."""
+def fail_together(error: Exception) -> NoReturn:
+    """For an error that all processes have. The main one finishes writing, and tells of it."""
     gather(None)
-    sys.exit(reason if FIRST else 1)
+    if IS_MAIN:
+        raise error
+    try:
+        gather(None)  # this ends when the main process has spoken and left
+    finally:
+        cli.fail("")

@@ -1,11 +1,50 @@
-"""Writing files so that nothing is lost or mixed."""
+"""Naming and writing files so that nothing is lost or mixed."""
 
+import errno
 import hashlib
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from common.cli import BadInput
+
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # what some clusters' disks answer
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[BinaryIO]:
+    """Write a file. Whatever happens, `path` then holds all of the old one or all of the new."""
+    partial = path.with_name(f"{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else "is the disk full?"  # torch does not say
+        raise BadInput(f"{path}: not written ({cause}); any earlier one is intact") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def claim(path: Path) -> BinaryIO:
+    """Open a file to read and to append to, unless another command has it open in this way."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file = path.open("a+b")
+    file.seek(0)
+    try:
+        os.lockf(file.fileno(), os.F_TLOCK, 0)
+    except OSError as error:
+        if error.errno not in NO_LOCKS:
+            file.close()
+            advice = "wait, or use another --out"
+            raise BadInput(f"{path}: another command is writing it; {advice}") from error
+    return file
 
 
 def differences(there: dict[str, Any], here: dict[str, Any]) -> str:
@@ -14,19 +53,21 @@ def differences(there: dict[str, Any], here: dict[str, Any]) -> str:
     return "; ".join(f"{key}: {there.get(key)} there, {here[key]} here" for key in changed)
 
 
-def claim(path: Path) -> BinaryIO:
-    """Open a file to read and to add to, unless another command has it open in this way."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    file = path.open("a+b")
-    file.seek(0)
-    try:
-        os.lockf(file.fileno(), os.F_TLOCK, 0)
-    except (BlockingIOError, PermissionError):
-        raise BadInput(
-            f"{path}: another command is writing it; wait, or use another --out"
-        ) from None
-    return file
+def beside(scores: Path, ending: str) -> Path:
+    """The name of a file that is made from a scores file. It is never that file's own name."""
+    return scores.with_name(scores.name.removesuffix(".jsonl") + ending)
 
 
-def digest(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:6]
+def unique_stem(path: Path, *more: object) -> str:
+    """A file's name, and a few letters that tell it from others of that name."""
+    path = path.resolve()
+    return plain(path.stem)[:40] + "-" + digest(repr([path, *more]))
+
+
+def plain(text: str) -> str:
+    """Any text, as a part of a file's name."""
+    return re.sub(r"[^\w-]+", "_", text)
+
+
+def digest(text: str, length: int = 6) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:length]

@@ -1,6 +1,6 @@
 """The latents file: an .npz with `z`, `episode`, and an array for each physical quantity.
 
-All have a row for each sample. `untrained`, if it is there, is z from the same encoder with fresh weights.
+All have a row for each sample. The optional `untrained` is z from an encoder with fresh weights.
 """
 
 import shutil
@@ -8,6 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -59,20 +60,18 @@ def fault(latents: Latents) -> str | None:
     return None
 
 
-def write(path: Path, latents: Latents) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.partial")
-    with partial.open("wb") as file:
-        np.savez(file, **latents)  # type: ignore[arg-type]
-    partial.replace(path)
+def write(path: Path, latents: dict[str, Any]) -> None:
+    with files.atomically(path) as file:
+        np.savez(file, **latents)
 
 
 def collect(jobs: Sequence[Callable[[], Latents]], folder: Path, identity: object) -> Latents:
-    """Join the rows of all jobs. Each is kept on disk until the end, so a stopped run goes on."""
-    parts = folder / f".encoding-{files.digest(repr(identity))}"
-    for i, job in enumerate(tqdm(jobs, "encoding")):
-        if not (parts / f"{i}.npz").exists():
-            write(parts / f"{i}.npz", job())
-    done = [read(parts / f"{i}.npz") for i in range(len(jobs))]
-    shutil.rmtree(parts)
-    return {name: np.concatenate([part.pop(name) for part in done]) for name in list(done[0])}
+    """Join the rows of all jobs. Each is kept on disk until the end, so a stopped run resumes."""
+    scratch = folder / f".encoding-{files.digest(repr(identity))}"
+    paths = [scratch / f"{number}.npz" for number in range(len(jobs))]
+    for job, path in zip(tqdm(jobs, "encoding"), paths):
+        if not path.exists():
+            write(path, job())
+    parts = [read(path) for path in paths]
+    shutil.rmtree(scratch)
+    return {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from common.cli import BadInput
-from data import download, video
+from data import download, find, video
 from data.download import Source
-from data.footage import Protocol, Video, labelled
+from data.footage import ImageFolder, Protocol, Video, VideoFile, labelled
 
 BLOCKS = {"O1": "object permanence", "O2": "shape constancy", "O3": "continuity"}
 OCCLUDED = {  # the files do not say: these scenes are as others have reported them
@@ -40,7 +41,7 @@ def intphys(folder: Path) -> Iterator[Video]:
         for i, path in enumerate(four):
             pair = f"{name}/{1 if i in (0, partner) else 2}"
             label = labelled(f"{name}/{i + 1}", name, pair, possible[i], block, BLOCKS[block])
-            yield Video(label | {"tags": tags}, path, USED)
+            yield ImageFolder(label | {"tags": tags}, path, USED)
 
 
 def intphys_test(folder: Path) -> Iterator[Video]:
@@ -48,12 +49,14 @@ def intphys_test(folder: Path) -> Iterator[Video]:
     for block, scene, four in quadruplets(folder):
         name = f"{block}/{scene.name}"
         for i, path in enumerate(four):
-            yield Video({"video": f"{name}/{i + 1}", "scene": name, "group": block}, path, USED)
+            yield ImageFolder(
+                {"video": f"{name}/{i + 1}", "scene": name, "group": block}, path, USED
+            )
 
 
 def quadruplets(folder: Path) -> Iterator[tuple[str, Path, list[Path]]]:
     for block in (block for block in BLOCKS if (folder / block).is_dir()):
-        for scene in filter(Path.is_dir, video.entries(folder / block)):
+        for scene in filter(Path.is_dir, find.entries(folder / block)):
             if not scene.name.isdecimal():
                 raise BadInput(f"{scene}: not a scene of IntPhys, which are numbered; remove it")
             four = [scene / number / "scene" for number in "1234"]
@@ -74,7 +77,7 @@ def is_possible(path: Path) -> bool:
 
 
 def shared_start(one: Path, other: Path) -> int:
-    """For how many kept frames two videos are the same. Partners part last."""
+    """For how many kept frames two videos are the same. Partners share the longest start."""
     for count, name in enumerate(USED[::2]):
         a, b = one / name, other / name
         if a.read_bytes() != b.read_bytes() and not np.array_equal(video.image(a), video.image(b)):
@@ -99,7 +102,7 @@ SCENARIOS = {
 def grasp(folder: Path) -> Iterator[Video]:
     """P_Gravity/000.mp4 is possible, and IP_Gravity/000.mp4 is its partner."""
     files = [path for side in ("P", "IP") for path in folder.glob(f"{side}_*/*.[mM][pP]4")]
-    names = {(p.parent.name.split("_", 1)[1], p.name) for p in files if not video.stray(p.name)}
+    names = {(p.parent.name.split("_", 1)[1], p.name) for p in files if not find.stray(p.name)}
     for scenario, file in sorted(names):
         properties = SCENARIOS.get(scenario.rstrip("23"))  # Inertia2 tests what Inertia does
         if not properties:
@@ -107,7 +110,7 @@ def grasp(folder: Path) -> Iterator[Video]:
         pair = f"{scenario}/{Path(file).stem}"
         for side in ("P", "IP"):
             label = labelled(f"{side}_{pair}", pair, pair, side == "P", scenario, *properties)
-            yield Video(label, present(folder / f"{side}_{scenario}" / file), square=True)
+            yield VideoFile(label, present(folder / f"{side}_{scenario}" / file), square=True)
 
 
 CATEGORIES = {"continuity": "object permanence", "gravity": "gravity", "solidity": "solidity"}
@@ -134,9 +137,10 @@ def inflevel(folder: Path) -> Iterator[Video]:
                 raise BadInput(f"{where}: end_priming_2 must be a frame number, not {ends}")
             starts = {present(path): int(end) + 1 for path, end in zip(paths, ends)}
             tags = ["uncut"] if all(path.stem.endswith(("__ui", "__uv")) for path in paths) else []
+            event = re.sub("(center|left|right)__", "", names[0], count=1)  # each has three cameras
             for name, path, possible in zip(names, paths, opposite(labels, where)):
-                label = labelled(name, names[0], names[0], possible, category, CATEGORIES[category])
-                yield Video(label | {"tags": tags}, path, first=partial(aligned, path, starts))
+                label = labelled(name, event, names[0], possible, category, CATEGORIES[category])
+                yield VideoFile(label | {"tags": tags}, path, first=partial(aligned, path, starts))
 
 
 def aligned(path: Path, starts: dict[Path, int]) -> int:
@@ -146,7 +150,7 @@ def aligned(path: Path, starts: dict[Path, int]) -> int:
 
 
 def intphys2(folder: Path) -> Iterator[Video]:
-    """metadata.csv has a row for each video. Those of type 1_Possible and 1_Impossible are a pair."""
+    """metadata.csv has a row for each video. The types 1_Possible and 1_Impossible are a pair."""
     columns = ["SceneIndex", "type", "file_name", "condition", "Difficulty", "Camera"]
     pairs = defaultdict(list)
     for where, (scene, kind, file, condition, *tags) in rows(folder / "metadata.csv", columns):
@@ -160,7 +164,7 @@ def intphys2(folder: Path) -> Iterator[Video]:
         name = conditions[0].replace("permanence", "object permanence")
         for file, possible in zip(files, opposite(list(sides), wheres[0])):
             label = labelled(file, scene, f"{scene}/{number}", possible, conditions[0], name)
-            yield Video(label | {"tags": tag_lists[0]}, present(folder / file))
+            yield VideoFile(label | {"tags": tag_lists[0]}, present(folder / file))
 
 
 def rows(path: Path, columns: list[str]) -> Iterator[tuple[str, list[str]]]:
@@ -225,8 +229,8 @@ BENCHMARKS = {
         pairs=6480,
         folder="test",
         marks=tuple(BLOCKS),
-        source=f"download {INTPHYS}/test.O1.tar.gz, test.O2.tar.gz and test.O3.tar.gz (36 GB each), "
-        "and unpack each with `tar -xzf`, to get test/O1/0001/1/scene/",
+        source=f"download {INTPHYS}/test.O1.tar.gz, test.O2.tar.gz and test.O3.tar.gz "
+        "(36 GB each), and unpack each with `tar -xzf`, to get test/O1/0001/1/scene/",
     ),
     "grasp": Benchmark(
         grasp,

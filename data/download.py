@@ -24,7 +24,7 @@ class Source(NamedTuple):
 
 
 def install(source: Source, root: Path) -> None:
-    """Download an archive and unpack it into `root`. Work in progress has names that begin with a dot."""
+    """Download an archive and unpack it into `root`. Unfinished work has hidden names."""
     archive, staging = root / f".{source.url.rsplit('/', 1)[1]}", root / ".unpacking"
     if not archive.exists():
         fetch(source, archive)

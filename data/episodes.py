@@ -1,8 +1,8 @@
 """Episodes of an agent in a simulator: HDF5 files, as LeWorldModel's authors released them.
 
-A file has a row for each step (pixels, action, the true state), and `ep_offset` and `ep_len` say where
-each episode lies. It may hold 100 GB, and reading one frame unpacks a hundred. So episodes are read
-whole, and only so many at a time.
+A file has a row for each step (pixels, action, the true state), and `ep_offset` and `ep_len` say
+where each episode lies. It may hold 100 GB, and reading one frame unpacks a hundred. So episodes
+are read whole, and only so many at a time.
 """
 
 import math
@@ -24,7 +24,8 @@ LONGEST = 10_000  # steps in an episode
 POOL_BYTES, POOL_STEPS = 2**31, 100  # training holds this much in memory, for this many steps
 
 ALL = slice(None)
-QUANTITIES = {  # each environment's, as a column and a part of it. A file is of the first that fits.
+# Each environment's quantities, as a column and a part of it. A file is of the first that fits.
+QUANTITIES = {
     "cube": {
         "joint position": ("proprio_joint_pos", ALL),
         "joint velocity": ("proprio_joint_vel", ALL),
@@ -130,7 +131,7 @@ def opened(path: Path) -> Iterator[Any]:
         raise BadInput(f"{path}: is still packed; run `{tool}` on it, and pass the .h5 file")
     optional("hdf5plugin", "episodes")  # teaches h5py to unpack Blosc
     try:
-        with optional("h5py", "episodes").File(path, "r") as file:
+        with optional("h5py", "episodes").File(path, "r", locking="best-effort") as file:
             yield file
     except BlockingIOError as error:
         raise BadInput(f"{path}: another command is writing it; wait for that") from error
@@ -142,7 +143,7 @@ def opened(path: Path) -> Iterator[Any]:
 
 
 def listed(path: Path, shortest: int = 1) -> list[Episode]:
-    """The episodes that are long enough, in one fixed random order: the first few are a fair sample."""
+    """The episodes that are long enough, in one random order: the first few are a fair sample."""
     with opened(path) as file:
         starts, lengths, pixels = file["ep_offset"][:], file["ep_len"][:], file["pixels"]
         if pixels.ndim != 4 or pixels.shape[-1] != 3 or pixels.dtype != np.uint8:
@@ -194,7 +195,7 @@ class Pools:
     def draw(
         self, step: int, span: int, count: int, rng: np.random.Generator
     ) -> list[tuple[Episode, int]]:
-        """Random places where `span` steps fit, as an episode and a step. `held` then has their pixels."""
+        """Random places where `span` steps fit: an episode and a step. `held` has their pixels."""
         pool = self.pools[step // POOL_STEPS % len(self.pools)]
         if pool[0] not in self.held:
             self.held.clear()

@@ -1,24 +1,24 @@
 """A video under test, and how its frames are picked and sized for the model."""
 
-import hashlib
 import itertools
+import math
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-import torch
-from av.video.reformatter import VideoReformatter
-from torch import Tensor
 
+from common.cli import BadInput
 from data import toy, video
 from data.episodes import Episode
 
 T = TypeVar("T")
+Label = dict[str, Any]  # how a video's line of scores begins
+Timed = tuple[float, np.ndarray]  # a time, and a picture: (H, W, 3), from 0 to 255
 
 
 @dataclass(frozen=True)
@@ -29,99 +29,184 @@ class Protocol:
     stride: int = 2
     resolution: int = 224
     fps: float | None = None
+    last_window: bool = (
+        False  # if the stride stops short of the last frame, add one that ends there
+    )
 
-
-class Frame(NamedTuple):
-    time: float  # in seconds. Only video files have a clock: all else counts frames.
-    pixels: Tensor  # (H, W, 3), from 0 to 255
-    digest: bytes  # of the pixels
+    def kept(self, frames: Iterable[T]) -> Iterator[T]:
+        return itertools.islice(frames, 0, None, self.skip)
 
 
 @dataclass(eq=False)
-class Video:
-    label: dict[str, Any]  # how its line of scores begins
-    source: (
-        Path | Episode | np.ndarray
-    )  # a video file or a folder of images; or the toy world's bodies
-    images: tuple[str, ...] = ()  # in a folder, the frames' names
-    square: bool = False  # keep the centre square, in place of squashing the whole frame
-    first: Callable[[], int] = lambda: 0  # the frame to begin at; finding it out may take a while
+class Video(ABC):
+    label: Label
+    limit: int | None = field(default=None, kw_only=True)  # kept frames, to match a partner's
+    unit = "frame"  # of its times. Only video files have a clock.
 
     def __str__(self) -> str:
-        return str(self.label["video"] if isinstance(self.source, np.ndarray) else self.source)
+        return str(self.label["video"])
 
-    def frames(self, protocol: Protocol) -> Iterator[Frame]:
-        """The kept frames, one at a time."""
-        for time, picture in self.pictures(protocol):
-            picture = np.ascontiguousarray(picture)
-            yield Frame(time, torch.from_numpy(picture), hashlib.sha256(picture.data).digest()[:12])
-
-    def pictures(self, protocol: Protocol) -> Iterator[tuple[float, np.ndarray]]:
-        def kept(frames: Iterable[T], first: int = 0) -> Iterator[T]:
-            return itertools.islice(frames, first, None, protocol.skip)
-
-        side = protocol.resolution
-        if isinstance(self.source, np.ndarray):
-            yield from kept(enumerate(toy.render(self.source[None], side)[0].numpy()))
-        elif isinstance(self.source, Episode):
-            yield from kept(enumerate(self.source.pixels(side).numpy()))
-        elif self.images:
-            for number, name in kept(enumerate(self.images)):
-                yield number, self.resize(video.image(self.source / name), side)
-        else:
-            first, scaler = self.first(), VideoReformatter()
-            with video.opened(self.source) as file:
-                file.streams.video[0].thread_type = "AUTO"
-                frames = kept(video.decode(file), first)
-                for time, frame in video.at_rate(frames, protocol.fps) if protocol.fps else frames:
-                    yield time, self.resize(video.rgb(frame, scaler), side)
-
-    def resize(self, picture: np.ndarray, side: int) -> np.ndarray:
-        """As the paper's evaluation does it: bilinear, in floating point, with no antialiasing.
-
-        That reads only two rows and two columns for each one it writes, so only those become floats.
-        """
-        shortest = min(picture.shape[:2])
-        for _ in ("rows", "columns"):
-            length = shortest if self.square else len(picture)
-            at = ((np.arange(side) + 0.5) * length / side - 0.5).clip(0, length - 1)
-            at += (len(picture) - length) // 2
-            low, high = (
-                picture[index.astype(int)].astype("f4") for index in (np.floor(at), np.ceil(at))
-            )
-            picture = (low + (high - low) * (at % 1).astype("f4")[:, None, None]).swapaxes(0, 1)
-        return picture
+    def frames(self, protocol: Protocol) -> Iterator[Timed]:
+        """The kept frames, one at a time, at the protocol's resolution."""
+        count = 0
+        for time, picture in itertools.islice(self.pictures(protocol), self.limit):
+            count += 1
+            yield time, np.ascontiguousarray(picture)
+        if count < protocol.window:
+            cause = f"gives {count} frames, fewer than one window of {protocol.window}"
+            raise BadInput(f"{self}: {cause}; use a longer video, or a smaller --skip or --window")
 
     @cached_property
     def checksum(self) -> str:
-        """Of the content, so that a video that has changed is never taken for one already scored."""
+        """Of the content, so that a changed video is never taken for one already scored."""
         crc = 0
         for chunk in self.chunks():
             crc = zlib.crc32(chunk, crc)
         return f"{crc:08x}"
 
+    @abstractmethod
+    def pictures(self, protocol: Protocol) -> Iterator[Timed]: ...
+
+    @abstractmethod
     def chunks(self) -> Iterator[bytes]:
-        if isinstance(self.source, np.ndarray):
-            yield self.source.tobytes()
-        elif isinstance(self.source, Episode):
-            yield from (frames.tobytes() for frames in self.source.chunks())
-        else:
-            for path in [self.source / name for name in self.images] or [self.source]:
-                with path.open("rb") as file:
-                    yield from iter(lambda: file.read(1 << 20), b"")
+        """The content as it is stored."""
+
+    @abstractmethod
+    def stills(self, times: Iterable[float]) -> list[np.ndarray]:
+        """Pictures for a figure."""
+
+
+@dataclass(eq=False)
+class VideoFile(Video):
+    path: Path
+    square: bool = False  # keep the centre square, in place of squashing the whole frame
+    first: Callable[[], int] = lambda: 0  # the frame to begin at; finding it out may take a while
+    unit = "seconds"
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def pictures(self, protocol: Protocol) -> Iterator[Timed]:
+        for time, picture in video.read(self.path, protocol.fps, protocol.skip, self.first()):
+            yield time, resize(picture, protocol.resolution, self.square)
+
+    def count(self, protocol: Protocol) -> int:
+        """How many frames will be kept, without decoding them."""
+        if protocol.fps:
+            return math.ceil((video.length(self.path) - 0.001) * protocol.fps)
+        return math.ceil(video.count_frames(self.path) / (protocol.skip or 1))
+
+    def chunks(self) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                yield chunk
+
+    def stills(self, times: Iterable[float]) -> list[np.ndarray]:
+        return [video.still(self.path, time) for time in times]
+
+
+@dataclass(eq=False)
+class ImageFolder(Video):
+    path: Path
+    names: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def pictures(self, protocol: Protocol) -> Iterator[Timed]:
+        for number, name in protocol.kept(enumerate(self.names)):
+            yield number, resize(video.image(self.path / name), protocol.resolution)
+
+    def count(self, protocol: Protocol) -> int:
+        return len(self.names[:: protocol.skip])
+
+    def chunks(self) -> Iterator[bytes]:
+        return ((self.path / name).read_bytes() for name in self.names)
+
+    def stills(self, times: Iterable[float]) -> list[np.ndarray]:
+        return [video.image(self.path / self.names[round(time)]) for time in times]
+
+
+@dataclass(eq=False)
+class ToyVideo(Video):
+    bodies: np.ndarray  # (frames, 9)
+
+    def render(self, resolution: int) -> np.ndarray:
+        return toy.render(self.bodies[None], resolution)[0].numpy()
+
+    def pictures(self, protocol: Protocol) -> Iterator[Timed]:
+        return protocol.kept(enumerate(self.render(protocol.resolution)))
+
+    def chunks(self) -> Iterator[bytes]:
+        yield self.bodies.tobytes()
+
+    def stills(self, times: Iterable[float]) -> list[np.ndarray]:
+        return list(self.render(160)[[round(time) for time in times]])
+
+
+@dataclass(eq=False)
+class EpisodeVideo(Video):
+    episode: Episode
+
+    def __str__(self) -> str:
+        return str(self.episode)
+
+    def pictures(self, protocol: Protocol) -> Iterator[Timed]:
+        return protocol.kept(enumerate(self.episode.pixels(protocol.resolution).numpy()))
+
+    def chunks(self) -> Iterator[bytes]:
+        return (frames.tobytes() for frames in self.episode.chunks())
+
+    def stills(self, times: Iterable[float]) -> list[np.ndarray]:
+        return list(self.episode.pixels(128).numpy()[[round(time) for time in times]])
+
+
+@dataclass(eq=False)
+class ArrayVideo(Video):
+    """Frames that a program has passed in."""
+
+    array: np.ndarray
+
+    def __post_init__(self) -> None:
+        shape = self.array.shape
+        if len(shape) != 4 or shape[-1] != 3 or not self.array.size:
+            hint = "; their channels seem to come first" if 3 in shape[:2] else ""
+            raise BadInput(f"frames must have the shape (T, H, W, 3), not {shape}{hint}")
+        low, high = self.array.min(), self.array.max()
+        if self.array.dtype != np.uint8 and not (low >= 0 and 1 < high <= 255):
+            found = f"these are {self.array.dtype} from {low:.3g} to {high:.3g}"
+            raise BadInput(f"frames must be uint8, from 0 to 255; {found}")
+
+    def pictures(self, protocol: Protocol) -> Iterator[Timed]:
+        for number, picture in protocol.kept(enumerate(self.array)):
+            yield number, resize(picture, protocol.resolution)
+
+    def chunks(self) -> Iterator[bytes]:
+        yield self.array.tobytes()
+
+    def stills(self, times: Iterable[float]) -> list[np.ndarray]:
+        return [self.array[round(time)] for time in times]
+
+
+def resize(picture: np.ndarray, side: int, square: bool = False) -> np.ndarray:
+    """As the paper's evaluation does it: bilinear, in floating point, with no antialiasing.
+
+    That reads only two rows and two columns for each one it writes, so only those become floats.
+    """
+    shortest = min(picture.shape[:2])
+    for _ in ("rows", "columns"):
+        length = shortest if square else len(picture)
+        margin = (len(picture) - length) // 2
+        centres = margin + ((np.arange(side) + 0.5) * length / side - 0.5).clip(0, length - 1)
+        before = picture[np.floor(centres).astype(int)].astype("f4")
+        after = picture[np.ceil(centres).astype(int)].astype("f4")
+        share = (centres % 1).astype("f4")[:, None, None]
+        picture = (before + (after - before) * share).swapaxes(0, 1)
+    return picture
 
 
 def labelled(
     name: str, scene: str, pair: str, possible: bool, group: str, *properties: str, **more: Any
-) -> dict[str, Any]:
+) -> Label:
     names = dict(video=name, scene=scene, pair=pair, possible=possible)
     return names | dict(group=group, properties=list(properties), **more)
-
-
-def ahead(items: Iterator[T]) -> Iterator[T]:
-    """The same items, each made in a thread while the one before is in use: decode as the model works."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item

@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,8 +16,6 @@ from av.video.reformatter import VideoReformatter
 
 from common.cli import BadInput
 
-VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif", ".mpg", ".mts", ".wmv")
-IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
 LONGEST_FRAME = 600  # seconds; beyond this, timestamps are taken to be damaged
 # Seconds. MPEG streams have no index of key frames, and MP4's has when they are decoded, not shown.
 SEEK_EARLY = {"mpeg": 15, "mpegts": 15, "mov": 0.25}
@@ -27,41 +24,6 @@ ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.start
 
 Timed = tuple[float, av.VideoFrame]  # seconds since the first frame, and the frame
 Packets = Iterator[av.Packet]
-
-
-def stray(name: str) -> bool:
-    """Left by a file manager or an archiver, like .DS_Store and ._clip.mp4."""
-    return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
-
-
-def natural(name: str) -> tuple[list[str | int], str]:
-    """A sorting key that puts frame2 before frame10."""
-    parts = re.split(r"(\d+)", name.lower())
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
-
-
-def entries(folder: Path) -> list[Path]:
-    return [folder / name for name in sorted(os.listdir(folder), key=natural) if not stray(name)]
-
-
-def search(folder: Path) -> list[str]:
-    """Every video file below a folder, by name alone. Links are followed, each folder once."""
-    found, visited = [], set()
-    for parent, folders, files in os.walk(folder, followlinks=True, onerror=unreadable):
-        if (real := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not stray(name))
-        videos = (name for name in files if name.lower().endswith(VIDEOS) and not stray(name))
-        found += [os.path.join(parent, name) for name in sorted(videos)]
-    return found
-
-
-def unreadable(error: OSError) -> None:
-    raise BadInput(
-        f"{error.filename}: cannot be searched ({error.strerror}); change that, or move it"
-    )
 
 
 @contextmanager
@@ -100,7 +62,7 @@ def duration(file: InputContainer) -> float:
 
 
 def sample(file: InputContainer, start: float, fps: float = 1, count: int = 1) -> Iterator[Timed]:
-    """The frame on show at `start`, and at every 1 / fps after it: `count` in all, if the video lasts."""
+    """The frame on show at `start`, and every 1 / fps after it: `count` at most."""
     times = [start + i / fps for i in range(count)]
     return itertools.islice(at_rate(decode(file, times), fps, start), count)
 
@@ -130,7 +92,7 @@ def decode(file: InputContainer, times: Sequence[float] = ()) -> Iterator[Timed]
 
 
 def sparing(packets: Packets, stream: av.VideoStream, times: Sequence[float]) -> Packets:
-    """Have the decoder skip a frame if it is on show at none of the times, and no other builds on it."""
+    """Have the decoder skip a frame that is not on show, if no other builds on it."""
     recent: deque[float] = deque(maxlen=16)  # such a frame is stored after the one that replaces it
     for packet in packets:
         if packet.pts is not None:
@@ -190,3 +152,29 @@ def image(path: Path) -> np.ndarray:
 def count_frames(path: Path) -> int:
     with opened(path) as file:
         return sum(packet.size > 0 and not packet.is_discard for packet in file.demux(video=0))
+
+
+def read(
+    path: Path, fps: float | None = None, skip: int | None = None, first: int = 0
+) -> Iterator[tuple[float, np.ndarray]]:
+    """A file's pictures and their times: `fps` a second, or every `skip`-th from frame `first`."""
+    scaler = VideoReformatter()
+    with opened(path) as file:
+        file.streams.video[0].thread_type = "AUTO"
+        frames = itertools.islice(decode(file), first, None, skip)
+        for time, frame in at_rate(frames, fps) if fps else frames:
+            yield time, rgb(frame, scaler)
+
+
+def length(path: Path) -> float:
+    """In seconds."""
+    with opened(path) as file:
+        return duration(file)
+
+
+def still(path: Path, time: float) -> np.ndarray:
+    """The picture on show at that time, 240 pixels high."""
+    with opened(path) as file:
+        [(_, frame)] = sample(file, time)
+        height, width = upright_size(frame)
+        return rgb(frame, VideoReformatter(), (240, max(1, 240 * width // height)))

@@ -1,4 +1,4 @@
-"""The README's animation: a toy model watches a possible video and an impossible one, side by side."""
+"""The README's animation: a toy model watches a possible video and an impossible one."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from PIL import Image
 
 import masks
 import model
-from data import datasets, toy
+from data import testsets, toy
 from masks import TUBELET
 
 SCENES = {  # each is the test's first scene of its kind, and not a chosen one
@@ -28,7 +28,7 @@ def token_errors(net: model.VJEPA, bodies: np.ndarray) -> np.ndarray:
     grid = net.config.grid(bodies.shape[1], net.config.resolution)
     patches, where = model.tokenise(toy.render(bodies, net.config.resolution), net.config)
     future = masks.future(grid, CONTEXT)
-    targets = model.take(net.targets(patches, where), future.hidden)
+    targets = model.take(net.targets(patches, where), future.target)
     errors = net.distance(net.predict(patches, where, future, mask_index=0), targets)
     return errors.unflatten(1, (-1, grid.rows, grid.columns)).numpy()
 
@@ -73,10 +73,10 @@ def scene_frames(net: model.VJEPA, bodies: np.ndarray, title: str) -> list[Image
 
 
 def write(checkpoint: Path, path: Path) -> None:
-    net, frames = model.load(checkpoint)[0], []
-    videos = list(datasets.toy_test(datasets.TOYS["toy"]))
+    net, frames = model.load(checkpoint), []
+    videos = list(testsets.toy_test(testsets.TOYS["toy"]))
     for pair, title in SCENES.items():
-        bodies = np.array([video.source for video in videos if video.label["pair"] == pair])
+        bodies = np.array([video.bodies for video in videos if video.label["pair"] == pair])
         frames += scene_frames(net, bodies[:, SHOWN], title)
     milliseconds = ([500] + [160] * 14 + [1500]) * len(SCENES)
     frames[0].save(path, save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)

@@ -1,9 +1,10 @@
 """Time peekaboo against its peers: in turn, on the same input and weights, at the same precision.
 
-    python -m extras.bench video quadruplet train --official ../vjepa2    # your checkout of that code
+    python -m extras.bench video quadruplet train --official ../vjepa2   # your checkout
     python -m extras.bench load --video some.mp4
 
-Each contender has a process of its own, so its peak memory is its own. If results differ, that is an error.
+Each contender has a process of its own, so its peak memory is its own.
+If results differ, that is an error.
 """
 
 import argparse
@@ -16,10 +17,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -33,13 +32,14 @@ import masks
 import model
 import surprise
 import train
-from common import cli, distributed, tables
+from common import cli, hardware, tables
 from common.cli import BadInput
-from data import clips, own
+from data import own, video_clips
 from data.benchmarks import SHORT
-from data.footage import Protocol
+from data.footage import Protocol, Video
 from extras import peers
 
+PEER_BATCH = 2  # windows at a time, as in the official evaluation
 Job = Callable[
     [int], tuple[Tensor, int]
 ]  # from a round's number to its results, and how many units they are
@@ -49,87 +49,95 @@ mine: dict[str, Any] = {}  # in a contender's process: its job, and the arithmet
 
 
 def prepare(work: str, args: argparse.Namespace) -> None:
-    """Random weights, in each contender's format, and videos of noise: no frame repeats by accident."""
+    """Random weights in each contender's format, and videos of noise, which never repeats."""
     if work != "load":
         peers.write_weights(model.SIZES[args.size], args.resolution, args.folder)
     a, b = default_rng(0).integers(
         256, size=(2, 49, args.resolution, args.resolution, 3), dtype=np.uint8
     )
-    videos = {"video": [a[:16]], "quadruplet": [a, np.r_[a[:25], b[25:]], b, np.r_[b[:25], a[25:]]]}
+    videos = {"video": [a[:18]], "quadruplet": [a, np.r_[a[:25], b[25:]], b, np.r_[b[:25], a[25:]]]}
     for i, frames in enumerate(videos.get(work, [])):
         (args.folder / f"video{i}").mkdir()
         for j, frame in enumerate(frames):
             Image.fromarray(frame).save(args.folder / f"video{i}/{j}.png")
 
 
+def precision(work: str, device: torch.device) -> torch.dtype:
+    """What our commands use by default, and so what every contender gets."""
+    if work == "train":
+        return hardware.training_dtype(None, device)
+    return torch.float16 if device.type == "cuda" else torch.float32
+
+
 def scoring(who: str, args: argparse.Namespace, device: torch.device) -> Job:
-    """A peer's loop costs the same for every window, so it is timed on one of them in each round."""
-    protocol, dtype = (
-        Protocol(1, 16, SHORT, args.stride, args.resolution),
-        surprise.safe_dtype(device),
-    )
-    videos = own.videos(sorted(args.folder.glob("video?")))
-    for video in videos:
-        video.label["scene"] = "one scene"
+    """A peer's loop costs the same for every batch, so it is timed on one of them in each round."""
+    protocol = Protocol(1, 16, SHORT, args.stride, args.resolution)
+    dtype = precision("video", device)
+    folders = sorted(args.folder.glob("video?"))
+    videos: list[Video] = [own.single(folder, {"scene": "one"}) for folder in folders]
+    windows = [window for video in videos for window in surprise.sliding_windows(video, protocol)]
+
+    def compared(turn: int) -> list[int]:
+        return [(7 + PEER_BATCH * turn + i) % len(windows) for i in range(PEER_BATCH)]
+
     if who == "peekaboo":
         net = load_counted(args.folder).to(device)
-        measure = partial(surprise.surprise, net, dtype)
-        size = surprise.batch_size(net.config.grid(16, args.resolution), device)
+        measure = partial(surprise.fast_surprise, net)
+        batch_size = surprise.windows_in_a_batch(net.config, protocol, device)
 
         def ours(turn: int) -> tuple[Tensor, int]:
-            lines = surprise.score(measure, protocol, size, videos, lambda text: None)
+            with hardware.autocast(device, dtype):
+                lines = surprise.score_videos(measure, protocol, batch_size, videos)
             errors = torch.cat([torch.tensor(line["surprise"]).T for line in lines])
-            return errors[(7 + turn) % len(errors)], len(errors)
+            return errors[compared(turn)], len(errors)
 
         return ours
     peer = peers.MODELS[who](args).to(device)
-    windows = [window for video in videos for window in surprise.windows(video, protocol)]
 
     def theirs(turn: int) -> tuple[Tensor, int]:
-        window = windows[(7 + turn) % len(windows)]
-        return peers.surprise(peer, dtype, surprise.pixels([window]).to(device)), 1
+        clips = surprise.clips_of([windows[i] for i in compared(turn)], device)
+        return peers.surprise(peer, dtype, clips), PEER_BATCH
 
     return theirs
 
 
 def training(who: str, args: argparse.Namespace, device: torch.device) -> Job:
     """Whole steps, with the optimiser and the EMA, and with new block masks each time."""
-    side, dtype = args.resolution, train.best_dtype(device)
+    side, dtype = args.resolution, precision("train", device)
     noise = default_rng(0).integers(256, size=(args.batch, 16, side, side, 3), dtype=np.uint8)
 
-    def batch(turn: int) -> clips.Batch:
+    def batch(turn: int) -> train.MicroBatch:
         drawn = masks.draw("block", masks.Grid(8, side // 16, side // 16), default_rng(turn))
-        drawn = [masks.Mask(*(part[: args.batch].clone() for part in mask)) for mask in drawn]
-        return clips.Batch(torch.from_numpy(noise), drawn, {})
+        ours = [mask.select(slice(args.batch)).to(device) for mask in drawn]
+        return torch.from_numpy(noise).to(device), ours
 
     if who != "peekaboo":
         step = peers.trainer(peers.MODELS[who](args).to(device), dtype)
-        return lambda turn: (step(*batch(turn).to(device)), args.batch)
-    net, losses = load_counted(args.folder).to(device), []
+        return lambda turn: (step(*batch(turn)), args.batch)
+    net = load_counted(args.folder).to(device)
     train.compile_blocks(net)
-    run: Any = SimpleNamespace(net=net, optimizers=train.optimizers_for(net, train.PAPER), step=0)
-    run.stop_if_needed = run.watch = lambda *_: None
-    run.finish_step = lambda loss, **_: losses.append(loss)
+    optimizers = train.make_optimizers(net, train.PAPER)
 
     def ours(turn: int) -> tuple[Tensor, int]:
-        loader: Any = type("Loader", (), {"per_step": 1, "__next__": lambda _: batch(turn)})()
-        train.train(run, replace(train.PAPER, steps=1), loader, device, dtype)
-        return losses[-1], args.batch
+        loss, _ = train.train_step(net, optimizers, [batch(turn)], 1, train.PAPER, 0, dtype)
+        return torch.tensor(loss), args.batch
 
     return ours
 
 
 def loading(who: str, args: argparse.Namespace, device: torch.device) -> Job:
-    """Timed in seconds of one core. The same seeds give both sides the same moments, crops and mirrors."""
+    """Timed in seconds of one core. Both sides get the same moments, crops and mirrors."""
     torch.set_num_threads(1)
-    ours = clips.Videos(model.SIZES["L"], [args.video], 1, 1)
-    clip = ours.clip if who == "peekaboo" else peers.decord_clip
+
+    def clip(rng: np.random.Generator) -> Tensor:
+        if who == "peekaboo":
+            return video_clips.clip(args.video, 16, model.SIZES["L"].fps, 224, 1, rng)
+        return peers.decord_clip(args.video, rng)
 
     def job(turn: int) -> tuple[Tensor, int]:
-        drawn = [clip(args.video, default_rng([turn, i])) for i in range(20)]
-        last = (
-            model.normalise(drawn[-1]) if who == "peekaboo" else drawn[-1]
-        )  # ours leaves it to the device
+        drawn = [clip(default_rng([turn, i])) for i in range(20)]
+        # We leave it to the device to normalise.
+        last = model.normalise(drawn[-1]) if who == "peekaboo" else drawn[-1]
         return last.view(16, 2, 112, 2, 112, 3).mean(dim=(2, 4)), len(drawn)
 
     return job
@@ -144,50 +152,42 @@ def load_counted(folder: Path) -> model.VJEPA:
         passes = 3 if torch.is_grad_enabled() else 1  # a backward pass is twice the forward
         mine["flop"] += passes * B * N * (2 * weights + 4 * N * width * len(body.blocks))
 
-    net, _ = model.load(folder / "checkpoint.pt")
+    net = model.load(folder)
     for part in model.PARTS:
         getattr(net, part).body.register_forward_pre_hook(count)
     return net
 
 
 def play(work: str, who: str, args: argparse.Namespace, turn: int) -> dict[str, Any]:
-    device = distributed.join()
+    device = hardware.choose_device(args.device, small=False)
     if "job" not in mine:
         mine["job"] = {"train": training, "load": loading}.get(work, scoring)(who, args, device)
-    clock = (
-        time.process_time if work == "load" else time.perf_counter
-    )  # decord spreads over the cores
-    mine["flop"], start = 0, clock()
+    clock = time.process_time if work == "load" else time.perf_counter  # decord uses all cores
+    mine["flop"] = 0
+    start = clock()
     result, units = mine["job"](turn)
-    result, seconds = result.detach().cpu().numpy(), clock() - start  # the copy waits for a GPU
-    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    memory = (
-        torch.cuda.max_memory_allocated() if device.type == "cuda" and work != "load" else memory
-    )
-    return {
-        "result": result,
-        "seconds": seconds / units,
-        "rate": mine["flop"] / seconds,
-        "memory": memory,
-    }
+    result = result.detach().cpu().numpy()  # the copy waits for a GPU
+    seconds = clock() - start
+
+    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    memory *= 1 if sys.platform == "darwin" else 1024
+    if device.type == "cuda" and work != "load":
+        memory = torch.cuda.max_memory_allocated()
+    rate = mine["flop"] / seconds
+    return {"result": result, "seconds": seconds / units, "rate": rate, "memory": memory}
 
 
 @torch.inference_mode()
-def matrix_rate(work: str) -> float:
-    """The most FLOP a second that a large product reaches here, by either of torch's ways."""
-    device = distributed.join()
-    dtype = train.best_dtype(device) if work == "train" else surprise.safe_dtype(device)
+def peak_flops(work: str, args: argparse.Namespace) -> float:
+    """The most FLOP a second that a large matrix product reaches here."""
+    device = hardware.choose_device(args.device, small=False)
     side = 2048 if device.type == "cpu" else 8192
-    layer, x = (
-        model.Linear(side, side, 0.02).to(device, dtype),
-        torch.randn(side, side).to(device, dtype),
-    )
+    x = torch.randn(side, side).to(device, precision(work, device))
     seconds = []
-    for product in [layer.forward, x.mm] * 10:
+    for _ in range(10):
         start = time.perf_counter()
-        product(x)[0, 0].item()
+        with hardware.fastest_products(device):
+            torch.nn.functional.linear(x, x)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * side**3 / min(seconds)
 
@@ -195,13 +195,13 @@ def matrix_rate(work: str) -> float:
 def contest(work: str, args: argparse.Namespace) -> None:
     rivals = {"train": ["official"], "load": ["decord"]}.get(work, ["official", "transformers"])
     names = ["peekaboo", *(name for name in rivals if name != "official" or args.official)]
-    warmup = 3 if work == "train" else int(work == "load" or torch.accelerator.is_available())
+    warmup = 3 if work == "train" else int(work == "load" or args.gpu)
     with ExitStack() as stack:
         args.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         spawn = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
         with spawn() as helper:
             helper.submit(prepare, work, args).result()
-            limit = helper.submit(matrix_rate, work).result()
+            limit = helper.submit(peak_flops, work, args).result()
         processes = {name: stack.enter_context(spawn()) for name in names}
         rounds = [
             {name: processes[name].submit(play, work, name, args, turn).result() for name in names}
@@ -214,7 +214,7 @@ def contest(work: str, args: argparse.Namespace) -> None:
     rows, ours = [], median("peekaboo", "seconds")
     for name in names:
         gap = max(np.abs(one[name]["result"] - one["peekaboo"]["result"]).mean() for one in rounds)
-        if not gap < TOLERANCE[work] * (10 if torch.cuda.is_available() else 1):
+        if not gap < TOLERANCE[work] * (10 if args.gpu else 1):
             raise BadInput(
                 f"{work}: {name}'s results differ from ours by {gap:.2g}, so times mean nothing"
             )
@@ -222,7 +222,7 @@ def contest(work: str, args: argparse.Namespace) -> None:
         share = f"{rate / limit:.0%} of {limit / 1e9:,.0f} GFLOP/s" if rate else ""
         memory = f"{rounds[-1][name]['memory'] / 1e9:.1f}"
         rows.append([name, f"{seconds:.3g}", f"{seconds / ours:.2f}", memory, f"{gap:.1g}", share])
-    head = [work, f"s a {UNITS[work]}", "ratio", "peak GB", "difference", "matrix rate"]
+    head = [work, f"s a {UNITS[work]}", "ratio", "peak GB", "difference", "of peak FLOP/s"]
     print(tables.table(head, rows), flush=True)
 
 
@@ -241,12 +241,16 @@ def main() -> None:
         help="clips in a training step (default: 2, or 8 on a GPU)",
     )
     add("--rounds", type=cli.whole(1), default=3)
+    hardware.add_device_flag(parser)
     args = parser.parse_args()
     if args.official and not (args.official / "src/models/predictor.py").exists():
         raise BadInput(f"{args.official}: not a checkout of vjepa2; give its top folder")
     if ("train" in args.work and not args.official) or ("load" in args.work and not args.video):
         parser.error("train needs --official, and load needs --video")
-    gpu, size = torch.accelerator.is_available(), args.size
+    device = hardware.choose_device(args.device, small=False)
+    print(f"On {torch.cuda.get_device_name() if device.type == 'cuda' else device}")
+    args.gpu = gpu = device.type != "cpu"
+    size = args.size
     args.batch = args.batch or (8 if gpu else 2)
     for work in args.work:
         args.size = size or ("B" if work == "train" and not gpu else "L")

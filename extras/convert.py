@@ -9,14 +9,14 @@ The classes of model.py then run them: only names, shapes and the order of chann
 import json
 import math
 import re
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 import model
-from common import cli
+from common import checkpoint, cli
 from common.cli import BadInput, optional
 
 Weights = dict[str, Tensor]
@@ -58,11 +58,12 @@ def convert(official: dict[str, Weights], name: str, hints: dict[str, int]) -> m
             if ".qkv." in key and config.positions != "sincos":
                 weights[key] = neighbours_to_halves(weights[key], heads)
     parts.setdefault("target_encoder", parts["encoder"])
-    return model.assemble({"config": asdict(config), **parts}, name)
+    with checkpoint.strictly(name):
+        return model.assemble(config, parts)
 
 
 def describe(encoder: Weights, predictor: Weights, name: str) -> model.Config:
-    """Read the architecture off the shapes. Only the number of mask tokens tells the versions apart."""
+    """Read the architecture off the shapes. The number of mask tokens tells the version."""
     width, _, _, patch, _ = encoder["embed.weight"].shape
     predictor_width = len(predictor["embed.weight"])
     heads = 16 if width == 1280 else width // 64
@@ -111,13 +112,6 @@ def fuse_qkv(weights: Weights) -> Weights:
     return weights
 
 
-def read_official(path: Path) -> dict[str, Weights]:
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        raise BadInput(f"{path}: cut short, or not a file of weights; download it again") from error
-
-
 def read_transformers(path: Path) -> dict[str, Weights]:
     """transformers keeps queries, keys and values apart, and all mask tokens together."""
     safetensors = optional("safetensors", "convert")
@@ -135,7 +129,7 @@ def read_transformers(path: Path) -> dict[str, Weights]:
 
 
 def from_hub(name: str, *wanted: str) -> Path:
-    """Download a model's config.json, and the first of the `wanted` files that it has. Gives the folder."""
+    """The folder of a model's config.json and of the first `wanted` file that it has."""
     hub = optional("huggingface_hub", "convert")
     try:
         there = hub.list_repo_files(name)
@@ -157,7 +151,7 @@ def read(source: str) -> tuple[dict[str, Weights], dict[str, int]]:
     if path.match("original/model.pth") and (path.parents[1] / "config.json").exists():
         path = path.parents[1]  # which states the resolution
     if path.is_file() and path.suffix != ".safetensors":
-        return read_official(path), {}
+        return checkpoint.mapped(path), {}
     folder = path if path.is_dir() else path.parent
     stated = json.loads((folder / "config.json").read_bytes())
     hints = {
@@ -166,7 +160,7 @@ def read(source: str) -> tuple[dict[str, Weights], dict[str, int]]:
         "predictor_heads": stated["pred_num_attention_heads"],
     }
     if path.is_dir() and (path / "original/model.pth").exists():
-        return read_official(path / "original/model.pth"), hints
+        return checkpoint.mapped(path / "original/model.pth"), hints
     return read_transformers(path / "model.safetensors" if path.is_dir() else path), hints
 
 
@@ -183,7 +177,7 @@ def main() -> None:
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         cause = f"not a whole V-JEPA 1 or 2, with encoder and predictor ({error!r})"
         raise BadInput(f"{args.source}: {cause}; see docs/released.md") from error
-    if path.exists() and model.fingerprint(model.load(path)[0]) != model.fingerprint(net):
+    if path.exists() and checkpoint.fingerprint(model.load(path)) != checkpoint.fingerprint(net):
         raise BadInput(f"{path}: holds other weights; use another --out")
     model.save(net, path)
     if "target_encoder" not in official:

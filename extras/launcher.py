@@ -1,10 +1,10 @@
-"""The installed command. `peekaboo train ...` does what `python train.py ...` does in a checkout."""
+"""The installed command: `peekaboo train ...` does what `python train.py ...` does in a clone."""
 
-import runpy
+import importlib
 import sys
-from pathlib import Path
 
-HOME = Path(__file__).parents[1]
+from common import cli
+
 STAGES = ["train", "surprise", "probe", "stats"]
 EXTRAS = ["convert", "figures", "lewm", "record", "videomae", "mllm", "bench"]
 
@@ -14,7 +14,6 @@ def main() -> None:
     if name not in STAGES + EXTRAS:
         print(f"usage: peekaboo {{{','.join(STAGES + EXTRAS)}}} ...; each has a --help")
         sys.exit(name not in ("-h", "--help"))
-    sys.path.insert(0, str(HOME))  # so that a plain `import model` finds ours
-    runpy.run_path(
-        str(HOME / ("extras" if name in EXTRAS else "") / f"{name}.py"), run_name="__main__"
-    )
+    package = "peekaboo.extras" if name in EXTRAS else "peekaboo"
+    sys.argv[0] = f"peekaboo {name}"
+    cli.run(importlib.import_module(f"{package}.{name}").main)

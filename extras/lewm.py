@@ -1,4 +1,4 @@
-"""LeWorldModel (Maes et al., arXiv 2603.19312): a JEPA that acts, with no masks and no target encoder.
+"""LeWorldModel (Maes et al., arXiv 2603.19312): a JEPA with actions, and no target encoder.
 
     frame -> encoder -> z          (the last three z, and the actions since) -> predictor -> next z
 
@@ -7,7 +7,7 @@ SIGReg forbids that: it asks that z be spread like a standard Gaussian.
 
     python -m extras.lewm train --data tworoom.h5 --size small --checkpoint runs/tworoom
     python -m extras.lewm latents --data tworoom.h5 --checkpoint runs/tworoom        # for probe.py
-    python -m extras.lewm surprise --data test.h5 --checkpoint quentinll/lewm-tworooms    # for stats.py
+    python -m extras.lewm surprise --data test.h5 --checkpoint runs/tworoom        # for stats.py
 """
 
 import argparse
@@ -24,15 +24,15 @@ from torch import Tensor, nn
 from tqdm import trange
 
 import model
-import train as vjepa
-from common import cli, distributed, latents
-from common.cli import BadInput
+from common import checkpoint, cli, distributed, files, hardware, latents
+from common.cli import BadInput, Stopped
 from common.scores import Line
-from data import datasets, episodes, naming, scoring
+from common.stopping import StopRequests
+from data import episodes, testsets
 from data.episodes import Episode
-from data.footage import Video
-from data.report import report
+from data.footage import EpisodeVideo
 from extras import lewm_files
+from surprise import write_scores
 
 SKIP = 5  # steps of the simulator from one frame to the next; their actions are taken together
 SAVE_EVERY = 20.0  # seconds
@@ -134,15 +134,14 @@ class Encoder(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.patch, width = config.patch, config.width
-        plain = model.Config("lewm", width, config.depth, config.heads, config.heads, mlp="gelu")
-        self.embed = model.Linear(3 * config.patch**2, width, std=0.02)
+        self.embed = nn.Linear(3 * config.patch**2, width)
         self.cls = nn.Parameter(0.02 * torch.randn(1, 1, width))
         tokens = 1 + (config.resolution // config.patch) ** 2
         self.positions = nn.Parameter(config.position_std * torch.randn(1, tokens, width))
-        self.blocks = nn.ModuleList(
-            model.Block(plain, width, config.heads, 4 * width, 0) for _ in range(config.depth)
-        )
+        blocks = [model.Block(width, config.heads, 4 * width, "gelu") for _ in range(config.depth)]
+        self.blocks = nn.ModuleList(blocks)
         self.norm = nn.LayerNorm(width)
+        model.initialise(self, std=0.02)
         for module in self.modules():
             if isinstance(module, nn.LayerNorm):
                 module.eps = 1e-12  # transformers' default, which the release has
@@ -172,7 +171,7 @@ class Predictor(nn.Module):
 
 
 class ActionBlock(nn.Module):
-    """A causal block. The action shifts and scales what enters each branch, and gates what leaves it."""
+    """A causal block. The action shifts and scales each branch's input, and gates its output."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -199,11 +198,24 @@ class ActionBlock(nn.Module):
         return self.out(x.transpose(1, 2).flatten(2))
 
 
+def learning_rate(recipe: Recipe, step: int) -> float:
+    """Up along a line for 1% of the steps, and then down to 0 along a cosine."""
+    warmup = 0.01 * recipe.steps
+    if step < warmup:
+        return recipe.lr * step / warmup
+    progress = (step - warmup) / (recipe.steps - warmup)
+    return recipe.lr * (1 + math.cos(math.pi * progress)) / 2
+
+
 def train(args: argparse.Namespace, device: torch.device) -> None:
     config, recipe = SIZES[args.size]
-    recipe, span = replace(recipe, steps=args.steps or recipe.steps), SKIP * config.history
+    recipe = replace(recipe, **cli.given(args, "steps"))
+    dtype = hardware.training_dtype(args.dtype, device)
+    span = SKIP * config.history  # steps of the simulator in one sample
     found = episodes.listed(args.data, shortest=span + 1)[: args.episodes]
-    pools, actions = episodes.Pools(found, config.resolution), {one: one.actions() for one in found}
+    pools = episodes.Pools(found, config.resolution)
+    actions = {episode: episode.actions() for episode in found}
+
     torch.manual_seed(args.seed)
     net = LeWM(replace(config, actions=actions[found[0]].shape[1]))
     net.action_mean, net.action_std = lewm_files.action_statistics(list(actions.values()))
@@ -211,36 +223,43 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
 
     path = Path(args.checkpoint, "lewm.pt")
     settings = {**asdict(net.config), **asdict(recipe), "seed": args.seed, "data": pools.name}
-    first, saved_at = lewm_files.resume(path, settings, net, optimizer), time.monotonic()
-    schedule = vjepa.Recipe(
-        recipe.steps, warmup=0.01, stretch=1, start_lr=0, peak_lr=recipe.lr, final_lr=0
-    )
-    half = (getattr(torch, args.dtype) if args.dtype else vjepa.best_dtype(device)) == torch.bfloat16
-    for step in (
-        bar := trange(first, recipe.steps, initial=first, total=recipe.steps, unit="step")
-    ):
-        rng = np.random.default_rng([args.seed, step])
-        torch.manual_seed(rng.integers(2**31))
-        drawn = pools.draw(step, span + 1, recipe.batch, rng)
-        frames = torch.stack([pools.held[one][at : at + span + 1 : SKIP] for one, at in drawn])
-        moves = torch.from_numpy(np.stack([actions[one][at : at + span] for one, at in drawn]))
+    first = 0
+    if saved := checkpoint.resume(path, settings, flag="--checkpoint"):
+        net.load_state_dict(saved["weights"])
+        optimizer.load_state_dict(saved["optimizer"])
+        first = saved["step"]
 
-        with torch.autocast(device.type, torch.bfloat16, enabled=half):
-            z = net.encode(frames.to(device))
-            error = net.errors(z, moves.to(device)).mean()
-        directions = F.normalize(torch.randn(config.width, recipe.directions, device=device), dim=0)
-        spread = sigreg(z.transpose(0, 1), directions)
-        (error + recipe.sigreg * spread).backward()
-        if not math.isfinite(nn.utils.clip_grad_norm_(net.parameters(), 1.0)):
-            raise BadInput(f"step {step}: the loss is not finite; {path} is left as it was")
-        optimizer.param_groups[0]["lr"] = vjepa.schedule(schedule, step)[0]
-        optimizer.step()
-        optimizer.zero_grad()
+    saved_at = time.monotonic()
+    bar = trange(first, recipe.steps, initial=first, total=recipe.steps, unit="step")
+    with StopRequests() as stop_requests:
+        for step in bar:
+            # A step's samples and its dropout depend on the seed and the step alone.
+            rng = np.random.default_rng([args.seed, step])
+            torch.manual_seed(rng.integers(2**31))
+            drawn = pools.draw(step, span + 1, recipe.batch, rng)
+            frames = torch.stack([pools.held[one][at : at + span + 1 : SKIP] for one, at in drawn])
+            moves = torch.from_numpy(np.stack([actions[one][at : at + span] for one, at in drawn]))
 
-        bar.set_postfix(error=f"{error:.3f}", sigreg=f"{spread:.2f}", refresh=False)
-        if step + 1 == recipe.steps or time.monotonic() - saved_at > SAVE_EVERY:
-            lewm_files.save(path, settings, net, optimizer, step + 1)
-            saved_at = time.monotonic()
+            with hardware.autocast(device, dtype):
+                z = net.encode(frames.to(device))
+                error = net.errors(z, moves.to(device)).mean()
+            directions = torch.randn(config.width, recipe.directions, device=device)
+            gap = sigreg(z.transpose(0, 1), F.normalize(directions, dim=0))
+            loss = error + recipe.sigreg * gap
+            loss.backward()
+            if not math.isfinite(nn.utils.clip_grad_norm_(net.parameters(), 1.0)):
+                raise BadInput(f"step {step}: the loss is not finite; {path} is left as it was")
+            optimizer.param_groups[0]["lr"] = learning_rate(recipe, step)
+            optimizer.step()
+            optimizer.zero_grad()
+
+            bar.set_postfix(error=f"{error:.3f}", sigreg=f"{gap:.2f}", refresh=False)
+            stopping = stop_requests.requested
+            if stopping or step + 1 == recipe.steps or time.monotonic() - saved_at > SAVE_EVERY:
+                lewm_files.save(path, settings, net, optimizer, step + 1)
+                saved_at = time.monotonic()
+            if stopping:
+                raise Stopped(f"stopped at step {step + 1}")
     print(f"Trained: {path}")
 
 
@@ -273,7 +292,7 @@ def load(args: argparse.Namespace, device: torch.device) -> tuple[LeWM, LeWM, Pa
     )
     torch.manual_seed(args.untrained or 0)
     net, twin = LeWM(Config(**config)), LeWM(Config(**config))
-    with model.strictly(args.checkpoint):
+    with checkpoint.strictly(args.checkpoint):
         net.load_state_dict(weights)
     twin.action_mean, twin.action_std = net.action_mean, net.action_std
     return net.eval().to(device), twin.eval().to(device), folder
@@ -293,59 +312,52 @@ def write_latents(args: argparse.Namespace, device: torch.device) -> None:
 
     found = episodes.listed(args.data)[: args.episodes or 1000]
     jobs = [partial(rows, episode) for episode in found]
-    latents.write(
-        out, latents.collect(jobs, out.parent, (model.fingerprint(net), episodes.name(found)))
-    )
+    identity = checkpoint.fingerprint(net), episodes.name(found)
+    latents.write(out, latents.collect(jobs, out.parent, identity))
     print(f"Now: python probe.py --latents {out}")
 
 
-def write_scores(args: argparse.Namespace, device: torch.device) -> None:
+def evaluate(args: argparse.Namespace, device: torch.device) -> None:
     net, twin, folder = load(args, device)
-    net, name = (net, str(folder)) if args.untrained is None else (twin, "untrained")
-    videos = datasets.episode_videos(args.data, SKIP * net.config.history + 1, args.episodes)
-    words = [
-        naming.stem(args.data),
-        *([] if args.untrained is None else [f"untrained{args.untrained}"]),
-    ]
-    out = args.out or folder / f"{'-'.join(words)}.jsonl"
+    name, stem = str(folder), files.unique_stem(args.data)
+    if args.untrained is not None:
+        net, name, stem = twin, "untrained", f"{stem}-untrained{args.untrained}"
+    videos = testsets.episode_videos(args.data, SKIP * net.config.history + 1, args.episodes)
 
-    def score(some: list[Video], progress: object) -> list[Line]:
-        return [surprise(net, one.source) for one in some if isinstance(one.source, Episode)]
+    def score(some: list[EpisodeVideo], progress: object) -> list[Line]:
+        return [surprise(net, video.episode) for video in some]
 
-    report(out, videos, scoring.fill(out, videos, name, {"weights": model.fingerprint(net)}, score))
+    about = {"model": name, "settings": {"weights": checkpoint.fingerprint(net)}}
+    write_scores(args.out or folder / f"{stem}.jsonl", videos, score, about)
 
 
 def main() -> None:
+    commands = {"train": train, "latents": write_latents, "surprise": evaluate}
     parser = cli.Parser(__doc__)
-    add, commands = (
-        parser.add_argument,
-        {"train": train, "latents": write_latents, "surprise": write_scores},
-    )
+    add, count = parser.add_argument, cli.whole(1)
     add("command", choices=commands)
     add("--data", type=Path, required=True, help="an HDF5 file of episodes")
-    add(
-        "--checkpoint",
-        required=True,
-        help="a run's folder; or released weights, by hub name or path",
-    )
-    add(
-        "--episodes",
-        type=cli.whole(1),
-        help="default: all to train, 1000 for latents, 100 to score",
-    )
+    add("--checkpoint", required=True, help="a run's folder, or released weights' hub name or path")
+    add("--episodes", type=count, help="default: all to train, 1000 for latents, 100 to score")
+    hardware.add_device_flag(parser)
     add = parser.add_argument_group("train").add_argument
     add("--size", choices=SIZES, default="paper", help="small is for a CPU")
-    add("--steps", type=cli.whole(1))
+    add("--steps", type=count)
     add("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where it is native")
     add("--seed", type=cli.whole(0), default=0)
     add = parser.add_argument_group("latents and surprise").add_argument
     add("--out", type=Path, help="the file to write (default: beside the checkpoint)")
-    add("--untrained", type=cli.whole(0), metavar="SEED", help="score fresh weights, as a control")
+    add("--untrained", type=cli.whole(0), metavar="SEED", help="score fresh weights: the baseline")
     add("--actions", type=Path, help="the episodes that others' weights were trained on")
     args = parser.parse_args()
-    if args.command == "train" and (args.out or distributed.COUNT > 1):
+    if args.command == "train" and (args.out or distributed.WORLD_SIZE > 1):
         parser.error("training takes one process, and writes into --checkpoint")
-    commands[args.command](args, distributed.join())
+
+    heavy = args.command == "train" and args.size == "paper"
+    device = hardware.choose_device(args.device, small=not heavy)
+    distributed.join(device)
+    distributed.print_main(f"LeWorldModel, on {device}")
+    commands[args.command](args, device)
 
 
 if __name__ == "__main__":

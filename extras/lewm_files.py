@@ -1,6 +1,5 @@
-"""LeWorldModel's weights on disk: our own lewm.pt, and the release's weights.pt with its config.json."""
+"""LeWorldModel's weights on disk: our lewm.pt, and the release's weights.pt and config.json."""
 
-import copy
 import json
 import math
 import re
@@ -10,14 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-import model
+from common import checkpoint
 from common.cli import BadInput
-from common.files import differences
 from data import episodes
-from extras.convert import Weights, from_hub, fuse_qkv, read_official, renamed
+from extras.convert import Weights, from_hub, fuse_qkv, renamed
 
 FORMAT = "lewm 1"
 RENAMES = {  # from the release's names to ours, in this order
@@ -44,7 +42,8 @@ RENAMES = {  # from the release's names to ours, in this order
     r"action_encoder\.embed\.0": "action_encoder.1",
     r"action_encoder\.embed\.2": "action_encoder.3",
 }
-ACTIONS = {  # the release omits the mean and SD of its training actions: these are as others report them
+# The release omits the mean and SD of its training actions. These are as others report them.
+ACTIONS = {
     "tworoom": ([0.00314, -0.05159], [0.86757, 0.86888]),
     "pusht": ([-0.0078126, 0.0068607], [0.2084675, 0.2067487]),
     "reacher": ([0.0, 0.0], [0.577, 0.577]),
@@ -63,27 +62,13 @@ def action_statistics(actions: list[np.ndarray]) -> tuple[Tensor, Tensor]:
 
 def save(path: Path, settings: dict[str, Any], net: Any, optimizer: Optimizer, step: int) -> None:
     books = {"settings": settings, "step": step, "optimizer": optimizer.state_dict()}
-    model.write(
+    checkpoint.write(
         {"format": FORMAT, "config": asdict(net.config), "weights": net.state_dict(), **books}, path
     )
 
 
-def resume(path: Path, settings: dict[str, Any], net: nn.Module, optimizer: Optimizer) -> int:
-    """Go on from a checkpoint, if there is one, and say at which step."""
-    if not path.exists():
-        return 0
-    saved: dict[str, Any] = copy.deepcopy(
-        read_official(path)
-    )  # let go of the file, which is mapped
-    if changed := differences(saved.get("settings", {}), settings):
-        raise BadInput(f"{path}: holds another run ({changed}); use another --checkpoint")
-    net.load_state_dict(saved["weights"])
-    optimizer.load_state_dict(saved["optimizer"])
-    return saved["step"]
-
-
 def read(source: str, data: Path, trained_on_it: bool) -> tuple[dict[str, int], Weights, Path]:
-    """A model's config and weights, and a folder for its results. `data` tells how actions are scaled."""
+    """A model's config and weights, and a folder for its results. `data` scales the actions."""
     path, hub = Path(source), False
     if not path.exists():
         if not re.fullmatch(r"[\w-]+/[\w.-]+", source) or path.parent.exists():
@@ -93,8 +78,8 @@ def read(source: str, data: Path, trained_on_it: bool) -> tuple[dict[str, int], 
         path, hub = from_hub(source, "weights.pt"), True
     if path.is_dir():
         path /= "weights.pt" if (path / "weights.pt").exists() else "lewm.pt"
-    saved: Any = read_official(path)
-    with model.strictly(source):
+    saved = checkpoint.read(path)
+    with checkpoint.strictly(source):
         if saved.get("format") == FORMAT:
             return saved["config"], saved["weights"], path.parent
         config, weights = from_release(saved, path.with_name("config.json"))

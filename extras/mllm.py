@@ -1,14 +1,15 @@
 """Ask a multimodal language model which video of each pair is impossible, as the paper does.
 
-    python -m extras.mllm --url http://localhost:8000/v1 --model Qwen/Qwen2-VL-7B-Instruct --data intphys
+    python -m extras.mllm --url http://localhost:8000/v1 --model NAME --data intphys
 
-Any OpenAI-compatible chat endpoint will do. Its key, if it wants one, comes from OPENAI_API_KEY. Every
-frame is sent there. Stop it at will: the same command asks only for what is missing.
+Any OpenAI-compatible chat endpoint will do. Its key, if it wants one, comes from OPENAI_API_KEY.
+Every frame is sent there. Stop it at will: the same command asks only for what is missing.
 """
 
 import argparse
 import base64
 import io
+import itertools
 import math
 import os
 import re
@@ -18,20 +19,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from numpy.random import default_rng
 from PIL import Image
 
+import surprise
 from common import cli, distributed
 from common.cli import BadInput, optional
 from common.scores import Line
-from data import datasets, naming, scoring
+from data import testsets
 from data.footage import Protocol, Video
-from data.report import report
 
 QUESTION = (  # the paper's prompt, word for word, from after the two videos (its section 1.7)
-    ". You are seeing a pair of videos, Video 1 and Video 2. They were both generated in a simulator, so "
-    "ignore the quality of the videos. Exactly one of the two videos has an event which breaks the laws of "
-    "physics. Given how objects behave on Earth, which one is it ? End your answer with the video name."
+    ". You are seeing a pair of videos, Video 1 and Video 2. They were both generated in a "
+    "simulator, so ignore the quality of the videos. Exactly one of the two videos has an event "
+    "which breaks the laws of physics. Given how objects behave on Earth, which one is it ? "
+    "End your answer with the video name."
 )
 SKIPS = {
     "intphys": (5, 2),
@@ -57,7 +60,7 @@ def message(pair: list[Video], protocol: Protocol) -> list[dict[str, Any]]:
 
 def images(video: Video, protocol: Protocol) -> list[dict[str, Any]]:
     parts: list[dict[str, Any]] = []
-    for _, picture in video.pictures(protocol):
+    for _, picture in itertools.islice(video.pictures(protocol), video.limit):
         if len(parts) == MOST_FRAMES:
             raise BadInput(f"{video}: gives over {MOST_FRAMES:,} frames; use a larger --skip")
         Image.fromarray(picture.round().astype("uint8")).save(
@@ -92,7 +95,7 @@ def verdict(choice: Any) -> tuple[str, int | None, float | None]:
 def judge(
     ask: Callable[[list[Any]], Any], pair: list[Video], protocol: Protocol, seed: int
 ) -> dict[Video, Line]:
-    """The video that the model chooses gets a surprise of 1. If it chooses none, the possible one does."""
+    """The video that the model chooses gets a surprise of 1. If none, the possible one does."""
     order = default_rng([seed, zlib.crc32(os.fsencode(pair[0].label["pair"]))]).permutation(2)
     shown = [pair[i] for i in order]
     answer, chosen, first = verdict(ask(message(shown, protocol)))
@@ -115,7 +118,7 @@ def judge(
 
 
 def connect(args: argparse.Namespace) -> Callable[[list[Any]], Any]:
-    """A function from a message to the model's reply. The library retries what is worth retrying."""
+    """A function from a message to the model's reply. The library retries where it may help."""
     openai, key = optional("openai", "mllm"), os.environ.get("OPENAI_API_KEY", "").strip()
     client = openai.OpenAI(
         base_url=args.url, api_key=key or "none", timeout=args.timeout, max_retries=4
@@ -151,38 +154,36 @@ def connect(args: argparse.Namespace) -> Callable[[list[Any]], Any]:
 
 def main() -> None:
     args = parse()
-    distributed.join()
-    ask, videos = connect(args), datasets.videos(args)
+    distributed.join(torch.device("cpu"))
+    ask = connect(args)
+    test = testsets.TestSet(**cli.given(args, *testsets.FLAGS))
+    out = args.out or Path("runs", re.sub(r"[^\w.-]+", "-", args.model), test.file_name())
+    if test.name in SKIPS and not test.skip:
+        for_qwen, for_gemini = SKIPS[str(test.name)]
+        test.skip = for_gemini if "gemini" in args.model.lower() else for_qwen
+    protocol = test.protocol(resolution=224, fps=3)
+    videos = test.videos(protocol)
     pairs = defaultdict(list)
     for video in videos:
         if "pair" not in video.label:
             raise BadInput(f"{video}: has no partner to be judged against; --data needs pairs")
         pairs[video.label["pair"]].append(video)
-    out = args.out or Path(
-        "runs", re.sub(r"[^\w.-]+", "-", args.model), naming.scores(args, videos)
-    )
-    name = datasets.named(args)
-    args.skip = args.skip or SKIPS.get(name or "", (None, None))["gemini" in args.model.lower()]
-    protocol = datasets.protocol(args, resolution=224, fps=3)
 
     def score(missing: list[Video], progress: object) -> list[Line]:
         lines = judge(ask, pairs[missing[0].label["pair"]], protocol, args.seed)
         return [lines[video] for video in missing]
 
     def announce(requests: int) -> None:
-        distributed.say(f"Sending {cli.counted(requests, 'request')} to {args.model}, into {out}")
+        distributed.print_main(
+            f"Sending {cli.counted(requests, 'request')} to {args.model}, into {out}"
+        )
 
-    settings = {
-        "weights": args.model,
-        "data": name,
-        "seed": args.seed,
-        "max_tokens": args.max_tokens,
-    }
-    settings |= {"skip": protocol.skip, "resolution": protocol.resolution}
-    lines = scoring.fill(out, videos, args.model, settings, score, unit="pair", announce=announce)
-    report(out, videos, lines)
+    settings = {"weights": args.model, "seed": args.seed, "max_tokens": args.max_tokens}
+    settings |= {**test.settings, "skip": protocol.skip, "resolution": protocol.resolution}
+    about = {"model": args.model, "settings": settings}
+    lines = surprise.write_scores(out, videos, score, about, unit="pair", announce=announce)
     refused = {line["pair"] for line in lines if "refused" in line.get("tags", [])}
-    distributed.say(
+    distributed.print_main(
         f"Refused: {len(refused):,} of {len(pairs):,} pairs ({len(refused) / len(pairs):.1%})"
     )
 
@@ -196,7 +197,7 @@ def parse() -> argparse.Namespace:
     add("--seed", type=cli.whole(0), default=0, help="for the order of each pair's videos")
     add("--max-tokens", type=cli.whole(1), default=2048, help="the longest answer")
     add("--timeout", type=float, default=600, help="seconds to wait for one")
-    datasets.add_flags(parser, windows=False)
+    testsets.add_flags(parser, windows=False)
     args = parser.parse_args()
     if not args.url.startswith(("http://", "https://")):
         parser.error("--url must begin with http:// or https://")

@@ -1,4 +1,4 @@
-"""What bench.py times us against, each driven as the official evaluation, training and loader drive it."""
+"""What bench.py times us against, each driven as the official code drives it."""
 
 import argparse
 import copy
@@ -17,8 +17,9 @@ from torch import Tensor, nn
 
 import masks
 import model
+from common import hardware
 from common.cli import optional
-from data import clips
+from data import video_clips
 from data.benchmarks import SHORT
 from extras import convert
 
@@ -61,12 +62,12 @@ class Official(nn.Module):
         return self.target_encoder(videos.movedim(-1, 1))
 
     def predict(self, videos: Tensor, mask: masks.Mask, mask_index: int) -> Tensor:
-        context = self.encoder(videos.movedim(-1, 1), mask.seen)
-        return self.predictor(context, mask.seen, mask.hidden, mask_index=mask_index)
+        context = self.encoder(videos.movedim(-1, 1), mask.context)
+        return self.predictor(context, mask.context, mask.target, mask_index=mask_index)
 
 
 class Transformers(nn.Module):
-    """Its encoder takes no mask, so it cannot be trained as a V-JEPA. It can be shown the past alone."""
+    """Its encoder takes no mask, so it cannot be trained. It can be shown the past alone."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__()
@@ -76,31 +77,31 @@ class Transformers(nn.Module):
         return self.net.encoder(videos.movedim(-1, 2)).last_hidden_state
 
     def predict(self, videos: Tensor, mask: masks.Mask, mask_index: int) -> Tensor:
-        frames = masks.TUBELET * mask.seen.shape[1] // (videos.shape[2] // 16) ** 2
+        frames = masks.TUBELET * mask.context.shape[1] // (videos.shape[2] // 16) ** 2
         context = self.targets(videos[:, :frames])
-        return self.net.predictor(context, [mask.seen], [mask.hidden]).last_hidden_state
+        return self.net.predictor(context, [mask.context], [mask.target]).last_hidden_state
 
 
 MODELS = {"official": Official, "transformers": Transformers}
 
 
-def error(prediction: Tensor, targets: Tensor, mask: masks.Mask) -> Tensor:
+def errors(prediction: Tensor, targets: Tensor, mask: masks.Mask) -> Tensor:
+    """Each clip's."""
     targets = F.layer_norm(targets.float(), targets.shape[-1:])
-    return F.l1_loss(prediction.float(), model.take(targets, mask.hidden))
+    return (prediction.float() - model.take(targets, mask.target)).abs().mean(dim=(1, 2))
 
 
 @torch.inference_mode()
-def surprise(peer: Any, dtype: torch.dtype, window: Tensor) -> Tensor:
-    """For every context: encode the whole window, encode the context, predict."""
-    videos, side = model.normalise(window), window.shape[2] // 16
-    futures = [
-        masks.future(masks.Grid(8, side, side), context).to(window.device) for context in SHORT
-    ]
-    with torch.autocast(window.device.type, dtype, enabled=dtype != torch.float32):
-        errors = [
-            error(peer.predict(videos, mask, 0), peer.targets(videos), mask) for mask in futures
-        ]
-    return torch.stack(errors)
+def surprise(peer: Any, dtype: torch.dtype, windows: Tensor) -> Tensor:
+    """For every context: encode the whole windows, encode their contexts, and predict."""
+    videos = model.normalise(windows)
+    side = windows.shape[2] // 16
+    found = []
+    for context in SHORT:
+        mask = masks.future(masks.Grid(8, side, side), context, len(windows)).to(windows.device)
+        with hardware.autocast(windows.device, dtype):
+            found.append(errors(peer.predict(videos, mask, 0), peer.targets(videos), mask))
+    return torch.stack(found, dim=1)  # (windows, contexts)
 
 
 def trainer(peer: Any, dtype: torch.dtype) -> Callable[[Tensor, list[masks.Mask]], Tensor]:
@@ -108,20 +109,19 @@ def trainer(peer: Any, dtype: torch.dtype) -> Callable[[Tensor, list[masks.Mask]
         [p for p in peer.parameters() if p.requires_grad], 2e-4, weight_decay=0.04
     )
 
+    ema = torch.optim.swa_utils.get_ema_multi_avg_fn(0.998)
+
     def step(videos: Tensor, drawn: list[masks.Mask]) -> Tensor:
         videos = model.normalise(videos)
-        with torch.autocast(videos.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        with hardware.autocast(videos.device, dtype):
             targets = peer.targets(videos)
-            errors = [
-                error(peer.predict(videos, mask, i), targets, mask) for i, mask in enumerate(drawn)
-            ]
-        loss = torch.stack(errors).mean()
+            predictions = [peer.predict(videos, mask, i) for i, mask in enumerate(drawn)]
+        by_mask = [errors(one, targets, mask) for one, mask in zip(predictions, drawn)]
+        loss = torch.stack(by_mask).mean()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        with torch.no_grad():
-            target, online = list(peer.target_encoder.parameters()), list(peer.encoder.parameters())
-            torch._foreach_lerp_(target, online, 0.002)
+        ema(list(peer.target_encoder.parameters()), list(peer.encoder.parameters()), None)
         return loss
 
     return step
@@ -134,7 +134,7 @@ def decord_clip(path: Path, rng: Generator) -> Tensor:
     times += rng.uniform(0, len(reader) / fps - times[-1] - 0.002)
     numbers = ((times + 0.001) * fps).astype(int)
     frames = torch.tensor(reader.get_batch(numbers).asnumpy(), dtype=torch.float32)
-    size, *square = clips.crop(frames.shape[1], frames.shape[2], 224, rng)
+    size, *square = video_clips.crop(frames.shape[1], frames.shape[2], 224, rng)
     rows, columns = (
         slice(round(part.start * full / scaled), round(part.stop * full / scaled))
         for part, full, scaled in zip(square, frames.shape[1:], size)

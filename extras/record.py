@@ -1,10 +1,10 @@
 """Record episodes in LeWorldModel's four environments, with its authors' own simulators.
 
-    python -m extras.record tworoom --episodes 500 --out tworoom.h5       # to train on, and to probe
+    python -m extras.record tworoom --episodes 500 --out tworoom.h5       # to train on and probe
     python -m extras.record tworoom --episodes 50 --test --out test.h5    # to measure surprise
 
 A test has each trajectory three times, with the same actions: untouched, recoloured at one step (a
-visual change), and teleported at that step (a physical one). Stop it at will: the same command goes on.
+visual change), and teleported at that step (a physical one). The same command resumes it.
 """
 
 import argparse
@@ -34,7 +34,7 @@ def simulator(module: str) -> Any:
 
 
 class TwoRoom:
-    """A dot heads for a target in the other room, through a door, with much noise in its steering."""
+    """A dot heads for a target in the other room, through a door, with noisy steering."""
 
     steps = 100
 
@@ -75,7 +75,7 @@ class TwoRoom:
 
 
 class PushT:
-    """A disc pushes a T about. The released data's expert is not public: this one moves at random."""
+    """A disc pushes a T about. It moves at random, since the released expert is not public."""
 
     steps = 100
 
@@ -199,7 +199,7 @@ class Cube:
 
 
 def simplify(model: Any, side: int) -> None:
-    """Without a GPU, shadows and reflections take most of MuJoCo's time. Small frames go without."""
+    """On a CPU, shadows and reflections take most of MuJoCo's time. Small frames go without."""
     if side < FULL:
         model.light_castshadow[:], model.mat_reflectance[:] = 0, 0
 
@@ -246,7 +246,7 @@ def trial(world: World, seed: list[int]) -> list[list[Row]]:
 
 
 def append(file: Any, recorded: list[list[Row]], side: int) -> None:
-    """Add episodes to the file. `ep_len` grows last: rows that it does not cover are written over."""
+    """Add episodes to the file. `ep_len` grows last, and rows beyond it are written over."""
     lengths = file["ep_len"][:] if "ep_len" in file else np.zeros(0, "i4")
     rows, new = [row for one in recorded for row in one], np.array(list(map(len, recorded)), "i4")
     columns = {key: (lengths.sum(), np.stack([row[key] for row in rows])) for key in rows[0]}

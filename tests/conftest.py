@@ -1,7 +1,6 @@
+import importlib
 import json
 import os
-import runpy
-import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -14,6 +13,7 @@ import pytest
 import torch
 
 import model
+from common import cli
 
 ROOT = Path(__file__).parents[1]
 TINY = model.Config(
@@ -49,10 +49,9 @@ class Outcome(NamedTuple):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    yield
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
+    monkeypatch.setattr(
+        torch.accelerator, "current_accelerator", lambda **_: None
+    )  # nor Apple's GPU
 
 
 @pytest.fixture
@@ -63,7 +62,7 @@ def attempt(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", [script, *map(str, args)])
         failure = None
         try:
-            runpy.run_path(str(ROOT / script), run_name="__main__")
+            cli.run(importlib.import_module(script.removesuffix(".py").replace("/", ".")).main)
         except SystemExit as stop:
             failure = stop.code
         return Outcome(failure, *capsys.readouterr())
@@ -128,12 +127,18 @@ def write_official(version, path):
     return values, frames
 
 
-def launch(script, *args, torchrun=()):
+def launch(script, *args, torchrun=(), **options):
     """Start a command in a process, and a process group, of its own."""
     launcher = ["-m", "torch.distributed.run", *map(str, torchrun)] if torchrun else []
-    words = [sys.executable, *launcher, str(ROOT / script), *map(str, args)]
+    on_the_cpu = ["--device", "cpu"] if script in ("train.py", "surprise.py") else []
+    words = [sys.executable, *launcher, str(ROOT / script), *map(str, args), *on_the_cpu]
     return subprocess.Popen(
-        words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+        words,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        **options,
     )
 
 

@@ -13,7 +13,7 @@ TICK = Fraction(1, 600)
 def write_video(
     path, frames, fps=30, codec="libx264", pixels="yuv420p", times=None, turn=0, **options
 ):
-    """`options` go to the container. `times` are in seconds, for a variable rate or a late start."""
+    """`options` go to the container. `times` are in seconds, for an uneven rate."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(Path(path).absolute()), "w", options=options) as file:
         stream = file.add_stream(

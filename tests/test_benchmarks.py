@@ -1,4 +1,4 @@
-"""Miniatures of the benchmarks, in their exact layouts, from a download on loopback to the table."""
+"""Miniatures of the benchmarks, in their exact layouts, from the download to the table."""
 
 import hashlib
 import http.server
@@ -18,7 +18,7 @@ from conftest import read_lines
 from media import clock_face, noise, read_clock, write_images, write_video
 from PIL import Image
 
-from data import benchmarks, datasets, download
+from data import benchmarks, download, testsets
 from data.benchmarks import BENCHMARKS
 from data.download import Source
 
@@ -144,7 +144,7 @@ def write_intphys2():
 
 
 def labels(name, root="src"):
-    return [one.label for one in datasets.benchmark_videos(name, Path(root))]
+    return [one.label for one in testsets.benchmark_videos(name, Path(root))]
 
 
 @pytest.mark.parametrize(
@@ -278,7 +278,7 @@ def test_grasp_keeps_the_centre_square():
     for side in ("P", "IP"):
         write_video(f"src/{side}_Gravity/000.mp4", [wide])
     _, frame = next(
-        datasets.benchmark_videos("grasp", Path("src"))[0].pictures(BENCHMARKS["grasp"].protocol)
+        testsets.benchmark_videos("grasp", Path("src"))[0].pictures(BENCHMARKS["grasp"].protocol)
     )
     assert frame.min() > 240
 
@@ -291,7 +291,7 @@ def test_inflevel_starts_after_the_priming_and_matches_lengths():
     protocol = replace(BENCHMARKS["inflevel"].protocol, resolution=40)
     kept = [
         [round(60 * read_clock(frame)) for _, frame in one.pictures(protocol)]
-        for one in datasets.benchmark_videos("inflevel", Path("src"))
+        for one in testsets.benchmark_videos("inflevel", Path("src"))
     ]
     assert kept == [list(range(20, 60, 5)), list(range(32, 72, 5))] and not Server.asked
 

@@ -72,7 +72,7 @@ def test_a_videomae_that_cannot_predict_is_refused(refusal):
 
 
 class Chat(http.server.BaseHTTPRequestHandler):
-    """Replies by `script`, and then as `usual`: with an answer, a status, or a function's result."""
+    """Replies by `script`, and then as `usual`: an answer, a status, or a function's result."""
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

@@ -39,7 +39,7 @@ def test_a_transformers_folder_gives_the_same_encoder_and_predictor(command):
     theirs.save_pretrained("hub")
     assert "only one encoder" in command("extras/convert.py", "hub")
 
-    ours = model.load(Path("runs/hub/checkpoint.pt"))[0]
+    ours = model.load(Path("runs/hub/checkpoint.pt"))
     clip, where = torch.rand(1, 4, 48, 48, 3) * 255, ours.config.grid(4, 48).positions()
     normalised = (clip / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor(
         [0.229, 0.224, 0.225]
@@ -51,7 +51,10 @@ def test_a_transformers_folder_gives_the_same_encoder_and_predictor(command):
     tokens = torch.arange(18)[None]
     expected = theirs.predictor(latents, [tokens[:, :9]], [tokens[:, 9:]]).last_hidden_state
     torch.testing.assert_close(
-        ours.predictor(latents[:, :9], where, mask_index=1), expected, atol=1e-4, rtol=0
+        ours.predictor(latents[:, :9], where[:, :9], where[:, 9:], mask_index=1),
+        expected,
+        atol=1e-4,
+        rtol=0,
     )
     assert ours.config.resolution == 48
 

@@ -31,7 +31,7 @@ def scramble(net):
 
 @pytest.fixture
 def watched(command, monkeypatch):
-    """Train with the paper's recipe. For each step: the weights before it, its input, its gradient."""
+    """Train with the paper's recipe. Gives each step's weights, input and gradient."""
     monkeypatch.setitem(model.SIZES, "B", CONFIG)
     steps, nets = [], []
 

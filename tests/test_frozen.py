@@ -80,6 +80,7 @@ def test_a_benchmarks_unfinished_scores_are_completed(command):
     assert Path("cut.jsonl").read_text().startswith("".join(rows[:2]))
     for now, then in zip(read_lines("cut.jsonl"), read_lines("grasp.jsonl"), strict=True):
         np.testing.assert_allclose(now.pop("surprise"), then.pop("surprise"), atol=1e-5)
+        assert then.pop("settings").items() <= now.pop("settings").items()
         assert then.items() <= now.items()
 
 

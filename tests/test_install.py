@@ -1,4 +1,4 @@
-"""The versions that we promise are the ones that are tested, and make builds on a Python that works."""
+"""The versions that we promise are tested, and make builds on a Python that works."""
 
 import shutil
 import subprocess

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import math
 import re
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -94,6 +95,38 @@ def test_sigreg_has_its_known_values_in_any_precision():
     assert lewm.sigreg(torch.randn(16, 128, 32), directions).item() == pytest.approx(1.06, abs=0.1)
 
 
+def truth_in(file, environment):
+    """The quantities, from other columns than the ones we read wherever a file has them twice."""
+    if environment == "tworoom":
+        pixels = file["pixels"][:].astype(float)
+        red = (pixels[..., 0] - pixels[..., 1]).reshape(len(pixels), -1)
+        y, x = np.divmod(red.argmax(axis=1), pixels.shape[2])
+        return {"agent position": (np.c_[x, y] + 0.5) * 224 / pixels.shape[2]}  # the reddest pixel
+    if environment == "pusht":  # its state is the agent's x and y, the block's x, y and angle, ...
+        x, y, angle = file["state"][:, 2:5].T
+        assert (angle >= 0).all() and (angle < 2 * np.pi).all() and min(x.min(), y.min()) > 7
+        block = {"block position": np.c_[x, y], "block angle": np.c_[angle]}
+        return block | {"agent position": file["proprio"][:, :2]}
+    seen = file["observation"][:]
+    if environment == "reacher":
+        finger = file["target_pos"][:] - seen[:, 2:4]
+        return {
+            "joint position": seen[:, :2],
+            "joint velocity": seen[:, 4:],
+            "finger position": finger,
+        }
+    return {
+        "joint position": seen[:, :6],
+        "joint velocity": seen[:, 6:12],
+        "effector position": seen[:, 12:15] / 10 + [0.425, 0, 0],
+        "effector yaw": np.arctan2(seen[:, 16:17], seen[:, 15:16]),
+        "gripper": seen[:, 17:18] / 3,
+        "block position": seen[:, 19:22] / 10 + [0.425, 0, 0],
+        "block quaternion": seen[:, 22:26],
+        "block yaw": np.arctan2(seen[:, 27:28], seen[:, 26:27]),
+    }
+
+
 @pytest.mark.parametrize("name", SAMPLES)
 def test_every_sample_is_read_trained_on_and_scored(name, command):
     path, environment = sample(name), name.split("_")[0]
@@ -105,7 +138,12 @@ def test_every_sample_is_read_trained_on_and_scored(name, command):
             found[0].actions()[:-1], file["action"][: found[0].length - 1].astype("f4")
         )
     assert np.isnan(found[0].actions()[-1]).all() and episodes.environment(path) == environment
-    assert list(found[0].quantities()) == list(episodes.QUANTITIES[environment])
+    with h5py.File(path) as file:
+        for quantity, values in truth_in(file, environment).items():
+            read = np.concatenate([one.quantities()[quantity] for one in found])
+            np.testing.assert_allclose(
+                read, values, atol=3 if environment == "tworoom" else 1e-4, err_msg=quantity
+            )
     assert f"on {len(found)} episodes" in command(
         "train.py", "--data", path, "--steps", 1, "--batch", 2
     )
@@ -197,7 +235,7 @@ def run(monkeypatch):
     monkeypatch.setitem(
         lewm.SIZES,
         "paper",
-        (config, lewm.Recipe(200, batch=64, lr=5e-3, sigreg=0.02, directions=16)),
+        (config, lewm.Recipe(400, batch=64, lr=5e-3, sigreg=0.02, directions=16)),
     )
 
     def run(module, *args):
@@ -208,8 +246,8 @@ def run(monkeypatch):
 
 
 def test_from_recording_to_probes_and_surprise(run, command):
-    run(record, "tworoom", "--episodes", 60, "--resolution", 16, "--out", "dot.h5")
-    run(record, "tworoom", "--episodes", 12, "--resolution", 16, "--out", "test.h5", "--test")
+    run(record, "tworoom", "--episodes", 150, "--resolution", 16, "--out", "dot.h5")
+    run(record, "tworoom", "--episodes", 30, "--resolution", 16, "--out", "test.h5", "--test")
     run(lewm, "train", "--data", "dot.h5", "--checkpoint", "run", "--dtype", "float32")
     run(lewm, "latents", "--data", "dot.h5", "--checkpoint", "run", "--out", "z.npz")
     command("probe.py", "--latents", "z.npz", "--out", "probes")
@@ -282,14 +320,14 @@ def test_the_real_simulators_replay_exactly(world):
 def test_stopped_training_goes_on_exactly(run, monkeypatch):
     usual = [lewm, "train", "--data", sample(), "--steps", 4, "--checkpoint"]
     run(*usual, "whole")
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(lewm, "SAVE_EVERY", 0)
-        save = lewm_files.save
-        patch.setattr(
-            lewm_files,
-            "save",
-            lambda *args: save(*args) if args[-1] < 3 else exec("raise KeyboardInterrupt"),
-        )
+
+    def interrupted(recipe, step, learning_rate=lewm.learning_rate):
+        if step == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return learning_rate(recipe, step)
+
+    with monkeypatch.context() as patch, pytest.raises(lewm.Stopped):
+        patch.setattr(lewm, "learning_rate", interrupted)
         run(*usual, "broken")
     assert torch.load("broken/lewm.pt")["step"] == 2
     run(*usual, "broken")
@@ -304,8 +342,22 @@ def test_released_weights_score_and_bad_ones_are_refused(command, refusal):
     usual = ["extras/lewm.py", "surprise", "--data", sample(), "--checkpoint", release()]
     command(*usual, "--out", "reported.jsonl")
     command(*usual, "--out", "measured.jsonl", "--actions", sample())
-    reported, measured = (read_lines(f"{name}.jsonl")[1] for name in ("reported", "measured"))
-    assert reported["spans"][0] == [0, 15] and reported["surprise"] != measured["surprise"]
+    config, weights, _ = lewm_files.read("release", sample(), trained_on_it=False)
+    net = lewm.LeWM(lewm.Config(**config)).eval()
+    net.load_state_dict(weights)
+    with h5py.File(sample()) as file:
+        actions, starts, lengths = file["action"][:], file["ep_offset"][:], file["ep_len"][:]
+        frames = episodes.shrink(file["pixels"][:16:5], 28)
+    used = np.delete(actions, starts + lengths - 1, axis=0)
+    scales = {"reported": ([0.00314, -0.05159], [0.86757, 0.86888])}
+    scales["measured"] = used.mean(axis=0), used.std(axis=0, ddof=1)
+    for name, (mean, sd) in scales.items():
+        net.action_mean, net.action_std = torch.tensor(mean), torch.tensor(sd)
+        z = net.encode(frames[None])
+        error = (net.predict(z[:, :3], torch.tensor(actions[None, :15])) - z[:, 1:])[0, -1]
+        line = read_lines(f"{name}.jsonl")[0]
+        assert line["spans"][0] == [0, 15]
+        assert line["surprise"][0][0] == pytest.approx(error.square().mean().item(), rel=1e-5)
     assert "release: incomplete" in refusal(*usual, "--data", sample("cube_swm006.h5.gz"))
     assert "gone: no such checkpoint" in refusal(*usual, "--checkpoint", "gone")
 

@@ -1,10 +1,13 @@
+import copy
 import math
+import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import TINY
+from conftest import TINY, save_tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -39,8 +42,8 @@ def test_the_future_cannot_reach_the_prediction(side, steps, positions):
     other_past[:, context - 1, -1, -1] += 200  # the very last pixel that may be seen
     prediction, error = predictions(net, clips, mask)
     assert torch.equal(predictions(net, other_future, mask)[0], prediction)
-    assert predictions(net, other_future, mask)[1] != error
-    assert not torch.equal(predictions(net, other_past, mask)[0], prediction)
+    assert (predictions(net, other_future, mask)[1] - error).abs() > 1e-5  # the targets do see it
+    assert (predictions(net, other_past, mask)[0] - prediction).abs().max() > 1e-5
 
 
 @pytest.mark.parametrize("resolution", [16, 112, 224, 256, 384])
@@ -63,7 +66,7 @@ def test_rope_is_a_complex_rotation_for_each_axis():
 
 
 def test_both_ways_of_computing_attention_agree():
-    block, x = model.Block(replace(TINY, init_std=0.2), 24, 2, 48, 0), torch.randn(1, 200, 24)
+    block, x = model.Block(24, 2, 48, "swiglu"), torch.randn(1, 200, 24)
     doubled = block(
         x.repeat(1, 2, 1), None
     )  # a long sequence; showing each token twice changes nothing
@@ -94,7 +97,7 @@ def test_the_pixel_loss_is_videomaes():
 
 
 def test_deeper_blocks_start_smaller():
-    block = model.Encoder(replace(TINY, width=96, depth=8)).body.blocks[7]
+    block = model.VJEPA(replace(TINY, width=96, depth=8)).encoder.body.blocks[7]
     assert block.qkv.weight.std().item() == pytest.approx(0.02, rel=0.05)
     assert block.down.weight.std().item() == pytest.approx(0.02 / math.sqrt(16), rel=0.05)
 
@@ -103,7 +106,7 @@ def test_a_checkpoint_holds_the_model(tiny):
     assert {"format", "config", *model.PARTS} <= torch.load(tiny, weights_only=True).keys()
     torch.manual_seed(0)
     torch.testing.assert_close(
-        model.load(tiny)[0].state_dict(), model.VJEPA(model.load(tiny)[0].config).state_dict()
+        model.load(str(tiny.parent)).state_dict(), model.VJEPA(model.load(tiny).config).state_dict()
     )
 
 
@@ -138,3 +141,16 @@ def test_a_full_disk_leaves_the_old_checkpoint(tiny):
     with pytest.raises(BadInput, match="No space left|disk full"):
         model.save(model.VJEPA(TINY), tiny)
     assert tiny.read_bytes() == before and list(tiny.parent.iterdir()) == [tiny]
+
+
+def test_loaded_weights_do_not_follow_their_file(tiny):
+    net, original = model.load(tiny), copy.deepcopy(model.load(tiny).state_dict())
+    shutil.copyfile(save_tiny("other.pt", seed=1), tiny)  # in place, as cp does it
+    torch.testing.assert_close(net.state_dict(), original, atol=0, rtol=0)
+
+
+def test_a_file_that_changes_while_it_is_read_is_refused(tiny, monkeypatch):
+    deepcopy = copy.deepcopy
+    monkeypatch.setattr(copy, "deepcopy", lambda *args: os.utime(tiny, (1, 1)) or deepcopy(*args))
+    with pytest.raises(BadInput, match="changed while it was being read"):
+        model.load(tiny)

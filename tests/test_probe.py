@@ -52,7 +52,7 @@ def test_planted_signals_are_found_by_the_probes_that_should(probed):
 
 
 def parts(rows):
-    return probe.Parts(rows[:-200], rows[-200:-100], rows[-100:])
+    return probe.Splits(rows[:-200], rows[-200:-100], rows[-100:])
 
 
 def test_the_linear_probe_is_least_squares_when_that_is_best():
@@ -65,7 +65,7 @@ def test_the_linear_probe_is_least_squares_when_that_is_best():
 def test_the_mlp_finds_what_a_line_finds_in_a_faint_direction():
     loud, faint = torch.randn(2, 1000, 1, generator=torch.Generator().manual_seed(0))
     x = torch.cat([loud, loud + 0.005 * faint], dim=1)
-    assert probe.measure(probe.fit(parts(x), parts(faint))["mlp"], faint[900:])["r"] > 0.99
+    assert probe.mse_and_r(probe.fit(parts(x), parts(faint))["mlp"], faint[900:])["r"] > 0.99
 
 
 def test_the_measures_are_scipys():
@@ -74,7 +74,7 @@ def test_the_measures_are_scipys():
         "mse": np.mean((guess - truth) ** 2),
         "r": scipy.stats.pearsonr(guess, truth).statistic.mean(),
     }
-    assert probe.measure(torch.tensor(guess), torch.tensor(truth)) == pytest.approx(expected)
+    assert probe.mse_and_r(torch.tensor(guess), torch.tensor(truth)) == pytest.approx(expected)
 
 
 @given(st.lists(st.integers(0, 50), min_size=3).filter(lambda names: len(set(names)) > 2))
@@ -147,7 +147,14 @@ def test_a_checkpoint_is_probed_beside_its_untrained_twin(command):
     assert "untrained" in command("probe.py", "--data", "toy", "--episodes", 300)
     found = json.loads(Path("runs/toy/probe-toy-300/probe.json").read_text())
     assert list(found) == ["position", "velocity"] and found["position"]["mlp"]["r"] > 0.5
-    assert found["position"]["untrained"]["mlp"] != found["position"]["mlp"]
+
+    # The twin is the model that seed 0 makes. Probed in its own right, it gives the baseline.
+    command(
+        "probe.py", "--checkpoint", save_tiny("twin.pt", seed=0), "--episodes", 300, "--out", "t"
+    )
+    twin = json.loads(Path("t/probe.json").read_text())["position"]["linear"]
+    assert found["position"]["untrained"]["linear"] == pytest.approx(twin)
+    assert found["position"]["linear"] != pytest.approx(twin, abs=1e-3)
 
 
 def test_stopped_encoding_goes_on():

@@ -1,4 +1,7 @@
+import json
 import os
+import re
+import shutil
 import signal
 import time
 import weakref
@@ -9,16 +12,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import finish, launch, processes, read_lines, save_tiny
+from conftest import ROOT, TINY, finish, launch, processes, read_lines, save_tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from media import noise, write_images, write_video
 
-import masks
 import model
 import surprise
-from data import own
-from data.footage import Protocol, Video
+from common.cli import BadInput
+from data import footage, own
+from data.footage import Protocol
 
 
 def write_pairs(count, folder="pairs", length=18):
@@ -57,20 +60,23 @@ def test_own_pairs_are_reported_by_group(tiny, command):
         Path("pairs/wrong", old).rename(Path("pairs/wrong", new))
     Path("pairs/right/possible/.DS_Store").touch()
     Path("pairs/right/possible/notes.txt").touch()
-    rows = [row.split() for row in command("surprise.py", "--data", "pairs", "--copy").splitlines()]
-    assert ["group", "right", "2", "100.0"] in rows and ["group", "wrong", "1", "0.0"] in rows
-    assert ["overall", "3", "50.0"] in rows
+    printed = command("surprise.py", "--data", "pairs", "--copy", "--out", "s.jsonl")
+    assert re.search(r"right .* 100\.0\n", printed) and re.search(r"wrong .* 0\.0\n", printed)
+    assert re.search(r"overall .* 50\.0\n", printed)
+    assert re.search(r"right/1 +0\.0000 +0\.3\d+ +right +s-pair-2.png", printed)
+    assert re.search(r"wrong/0 +0\.3\d+ +0\.0000 +wrong +s-pair-3.png", printed)
+    assert Path("s-pair-3.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_no_video_in_a_folder_is_passed_over(tiny):
     write_pairs(1, "all/deep/er")
     write_video("all/misc/loose.mp4", noise(2))
     write_images("all", noise(16))
-    names = [one.label["video"] for one in own.videos([Path("all")])]
+    names = [one.label["video"] for one in own.videos([Path("all")], Protocol(1, 16, (2,)))]
     assert names == ["deep/er/possible/0", "deep/er/impossible/0", "all", "all/misc/loose.mp4"]
 
 
-def test_own_pairs_go_on_after_a_broken_one_is_replaced(tiny, command):
+def test_own_pairs_resume_after_a_broken_one_is_replaced(tiny, command):
     write_pairs(2)
     Path("pairs/possible/0/frame9.png").write_text("junk")
     output = launch("surprise.py", "--data", "pairs", torchrun=processes(2)).communicate(
@@ -125,8 +131,8 @@ def test_without_a_checkpoint_it_says_how_to_get_one(refusal):
         (["--skip", 0], "--skip"),
         (["--skip", 2], "v: gives 9 frames, fewer than one window of 16"),
         (["--data", "nothing.mp4"], "nothing.mp4: no such"),
-        (["--data", "notes.txt"], "notes.txt: not a readable video"),
-        (["--data", "runs"], "runs: holds no videos"),
+        (["--data", "notes.txt"], "words"),
+        (["--data", "runs"], "runs: no videos there"),
         (["--data", "pairs"], "pairs/possible/1: has no partner"),
         (["--out", "notes.txt"], "notes.txt: exists, and is not a scores file"),
     ],
@@ -139,13 +145,11 @@ def test_bad_input_gets_one_line(tiny, refusal, flags, cause):
     assert Path("notes.txt").read_text() == "words " * 500
 
 
-def test_each_window_is_encoded_once_and_then_let_go(tiny):
-    net, targets = model.load(tiny)[0], []
-    net.target_encoder.register_forward_hook(
-        lambda module, inputs, output: targets.append(len(output))
-    )
-    [video] = own.videos([write_video("long.mp4", noise(200))])
-    made, resize, most_alive = [], video.resize, 0
+def test_each_window_is_encoded_once_and_then_let_go(tiny, monkeypatch):
+    net, targets = model.load(tiny), []
+    net.target_encoder.register_forward_hook(lambda _, inputs, output: targets.append(len(output)))
+    video = own.single(write_video("long.mp4", noise(200)))
+    made, resize, most_alive = [], footage.resize, 0
 
     def tracked(*args):
         made.append(weakref.ref(frame := np.ascontiguousarray(resize(*args))))
@@ -154,48 +158,31 @@ def test_each_window_is_encoded_once_and_then_let_go(tiny):
     def measure(batch, contexts):
         nonlocal most_alive
         most_alive = max(most_alive, sum(frame() is not None for frame in made))
-        return surprise.surprise(net, torch.float32, batch, contexts)
+        return surprise.fast_surprise(net, batch, contexts)
 
-    video.resize = tracked
-    [line] = surprise.score(
-        measure, Protocol(1, 16, (2, 4, 8), resolution=16), 4, [video], lambda text: None
-    )
+    monkeypatch.setattr(footage, "resize", tracked)
+    [line] = surprise.score_videos(measure, Protocol(1, 16, (2, 4, 8), resolution=16), 4, [video])
     assert sum(targets) == len(line["starts"]) == 93
-    assert (
-        len(made) == 200 and 16 < most_alive <= 16 + 2 * 3 * 4
-    )  # three batches of four windows, at most
+    assert len(made) == 200 and 16 < most_alive <= 16 + 2 * 3 * 4  # three batches of four windows
 
 
 def test_shared_frames_are_computed_once_and_change_no_score(tiny):
     a, b = noise(40), noise(40, seed=1)
-    four = [a, np.r_[a[:20], b[20:]], b, np.r_[b[:20], a[20:]], a[6:]]  # and one that begins late
-    videos = own.videos([write_images(f"v{i}", frames) for i, frames in enumerate(four)])
-    net, counts = model.load(tiny)[0], {"target_encoder": 0, "predictor": 0}
-    protocol = Protocol(1, 16, (4, 10), resolution=16)
-    alone = [
-        [
-            net(surprise.pixels([window]), [masks.future(net.config.grid(16, 16), c)])[0].item()
-            for c in (4, 10)
-        ]
-        for video in videos
-        for window in surprise.windows(video, protocol)
-    ]
+    five = [a, np.r_[a[:20], b[20:]], b, np.r_[b[:20], a[20:]], a[6:]]  # the last begins late
+    videos = [own.single(write_images(f"v{i}", frames)) for i, frames in enumerate(five)]
+    net, counts = model.load(tiny), {"target_encoder": 0, "predictor": 0}
+    plain = [surprise.video_surprise(net, frames, contexts=[4, 10]) for frames in five]
     for part in counts:
         getattr(net, part).register_forward_hook(
-            lambda module, inputs, output, part=part: counts.update(
-                {part: counts[part] + len(output)}
-            )
+            lambda _, inputs, output, part=part: counts.update({part: counts[part] + len(output)})
         )
     for video in videos[:4]:
         video.label["scene"] = "quadruplet"
-    lines = surprise.score(
-        partial(surprise.surprise, net, torch.float32), protocol, 1, videos, print
-    )
-    np.testing.assert_allclose(
-        np.concatenate([np.transpose(line["surprise"]) for line in lines]), alone, atol=1e-6
-    )
-    # A and B have 13 windows each. The 7 that span the splice are new in AB and BA. Of those, 1 has the
-    # splice within its first 4 frames, and 4 within their first 10.
+    protocol = Protocol(1, 16, (4, 10), resolution=16)
+    lines = surprise.score_videos(partial(surprise.fast_surprise, net), protocol, 1, videos)
+    torch.testing.assert_close([torch.tensor(line["surprise"]) for line in lines], plain)
+    # A and B have 13 windows each. The 7 that span the splice are new in AB and BA. Of those, 1 has
+    # the splice within its first 4 frames, and 4 within their first 10.
     assert counts == {"target_encoder": 2 * (13 + 7), "predictor": 2 * (2 * 13 + 1 + 4)}
 
 
@@ -208,7 +195,7 @@ def test_resizing_is_torchs_bilinear(height, width, side, square):
     expected = F.interpolate(
         torch.tensor(seen).permute(2, 0, 1)[None].double(), (side, side), mode="bilinear"
     )
-    resized = Video({}, Path(), square=square).resize(picture, side)
+    resized = footage.resize(picture, side, square)
     np.testing.assert_allclose(resized, expected[0].permute(1, 2, 0), atol=1e-3)
 
 
@@ -260,7 +247,7 @@ def test_two_processes_on_an_odd_number_of_scenes_give_what_one_gives(tiny, comm
     assert output.count("overall") == 1
 
 
-def test_a_killed_run_goes_on(tiny, command):
+def test_a_killed_run_resumes(tiny, command):
     usual = ["surprise.py", "--data", write_pairs(7), "--resolution", 96, "--contexts", 4, "--out"]
     process, out = launch(*usual, "killed.jsonl"), Path("killed.jsonl")
     while process.poll() is None and not (out.exists() and out.stat().st_size):
@@ -270,3 +257,149 @@ def test_a_killed_run_goes_on(tiny, command):
     command(*usual, out)
     command(*usual, "whole.jsonl")
     torch.testing.assert_close(curves(out), curves("whole.jsonl"), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("flags", [{}, {"stride": 5, "skip": 2, "window": 8, "resolution": 24}])
+def test_the_command_gives_the_plain_functions_curves(tiny, command, flags):
+    path = write_video("v.mp4", noise(45, size=(20, 30)), fps=10)
+    words = [word for name, value in flags.items() for word in (f"--{name}", value)]
+    command("surprise.py", "--data", path, *words, "--out", "s.jsonl")
+    plain = surprise.video_surprise(model.load("runs/tiny"), "v.mp4", **flags)
+    torch.testing.assert_close(curves("s.jsonl")["v.mp4"], plain)
+
+
+def test_an_event_at_the_very_end_of_an_own_video_is_scored(command):
+    frames = np.zeros((31, 16, 16, 3), np.uint8)
+    frames[-1] = 255
+    flags = ["--copy", "--stride", 8, "--contexts", 6, "--out", "s.jsonl"]
+    command("surprise.py", "--data", write_images("v", frames), *flags)
+    [line] = read_lines("s.jsonl")
+    assert line["starts"] == [0, 8, 15] and line["surprise"] == [pytest.approx([0, 0, 1 / 10])]
+
+
+@pytest.mark.parametrize(
+    "frames, cause",
+    [
+        (noise(16) / 255, "from 0 to 255; these are float64 from 0 to 1"),
+        (torch.tensor(noise(16)).permute(0, 3, 1, 2), "channels seem to come first"),
+        (noise(16)[0], r"shape \(T, H, W, 3\)"),
+        (noise(15), "fewer than one window"),
+    ],
+)
+def test_frames_in_another_form_are_refused_with_the_cause(tiny, frames, cause):
+    with pytest.raises(BadInput, match=cause):
+        surprise.video_surprise(model.load(tiny), frames)
+
+
+def test_any_function_is_evaluated_and_only_the_same_one_resumes_its_scores():
+    def brightness(clips, context):
+        return clips[:, context:].mean(dim=(1, 2, 3, 4))
+
+    options = dict(data=write_pairs(2), resolution=16, contexts=[4], out="mine.jsonl")
+    lines = surprise.evaluate(brightness, **options)
+    assert lines == read_lines("mine.jsonl") and lines[1]["model"] == "brightness"
+    assert lines[1]["surprise"] == [pytest.approx([noise(18)[4:16].mean(), noise(18)[6:].mean()])]
+    assert surprise.evaluate(brightness, **options) == lines
+    with pytest.raises(BadInput, match="scored differently .weights"):
+        surprise.evaluate(lambda *given: 1.01 * brightness(*given), **options)
+    with pytest.raises(BadInput, match="one number for each"):
+        surprise.evaluate(lambda clips, context: clips.mean(), **options)
+
+
+def test_surprise_and_stats_agree_on_avg_max_and_accuracy(tiny, command):
+    write_pairs(3, "pairs/a"), write_pairs(2, "pairs/b")
+    write_images("pairs/b/impossible/0", [noise(18)[0]] * 18)  # a tie
+    command("surprise.py", "--data", "pairs", "--out", "s.jsonl")
+    command("stats.py", "s.jsonl", "--out", "stats")
+    rows = json.loads(Path("stats/stats.json").read_text())["files"]["s.jsonl"]["rows"]
+    summaries = np.array([surprise.avg_and_max(line["surprise"]) for line in read_lines("s.jsonl")])
+    for group, videos in [("group a", summaries[:6]), ("group b", summaries[6:])]:
+        for how, values in zip(["avg", "max"], videos.T):
+            ours = surprise.pair_accuracy(values[0::2], values[1::2])
+            assert rows[group][how]["accuracy"]["value"] == pytest.approx(ours)
+            assert rows[group][how]["single_videos"]["means"][0] == pytest.approx(
+                values[1::2].mean()
+            )
+
+
+def test_images_against_a_file_are_sampled_alike_or_refused(command, refusal):
+    frames = noise(100)
+    write_images("pairs/possible/a", frames)
+    write_video("pairs/impossible/a.mkv", frames, codec="ffv1", pixels="bgr0")
+    usual = ["surprise.py", "--data", "pairs", "--copy", "--resolution", 16]
+    assert "a file is sampled by its clock, and images have none" in refusal(*usual)
+    assert "a tie" in command(*usual, "--skip", 5)
+
+
+def test_partners_get_one_length_and_one_rate_or_are_refused(command, refusal):
+    usual = ["surprise.py", "--data", "pairs", "--copy", "--resolution", 16]
+    lossless = dict(codec="ffv1", pixels="bgr0")
+    write_video("pairs/possible/a.mkv", noise(60), fps=10, **lossless)
+    write_video("pairs/impossible/a.mkv", noise(120), fps=10, **lossless)
+    assert "give 32 and 64 frames" in refusal(*usual)
+    write_video("pairs/impossible/a.mkv", noise(60), fps=20, **lossless)
+    assert "have 10.0 and 20.0 frames a second" in refusal(*usual, "--skip", 1)
+    write_video("pairs/impossible/a.mkv", noise(64), fps=10, **lossless)
+    printed = command(*usual)
+    assert "a tie" in printed and "impossible/a.mkv: its last 3 kept frames were cut" in printed
+
+
+def test_one_bad_video_is_named_and_the_rest_are_scored(tiny, attempt):
+    for i in range(40):
+        write_video(f"all/{i}.mp4", noise(16, seed=i), fps=5)
+    write_video("all/1.mp4", noise(3))
+    Path("all/20.mp4").write_text("junk")
+    failure, printed, errors = attempt("surprise.py", "--data", "all", "--out", "s.jsonl")
+    assert "all/1.mp4: gives 1 frames" in errors and "all/20.mp4: not a readable" in failure
+    assert len(read_lines("s.jsonl")) == 38 and "all/39.mp4" in printed
+
+
+def test_a_figure_is_never_drawn_over_the_scores(tiny, command):
+    command("surprise.py", "--data", write_images("v", noise(16)), "--out", "curve.png")
+    assert len(read_lines("curve.png")) == 1 and Path("curve.png.png").exists()
+
+
+def test_running_out_of_memory_is_one_line(tiny, refusal, monkeypatch):
+    monkeypatch.setattr(model, "tokenise", lambda *_: torch.empty(2**55))
+    line = refusal("surprise.py", "--data", write_images("v", noise(16)))
+    assert "out of memory; lower --resolution" in line
+
+
+def test_the_default_checkpoint_has_seen_real_video_and_is_described(attempt, monkeypatch):
+    monkeypatch.setitem(model.SIZES, "B", TINY)
+    score = ["surprise.py", "--data", write_images("v", noise(16))]
+    attempt("train.py", "--size", "B", "--steps", 1, "--batch", 2)
+    said = "runs/B/checkpoint.pt: step 1 of 1, trained on the toy world; no collapse"
+    assert said in attempt(*score).out
+
+    os.utime(save_tiny("disk/released/checkpoint.pt"), (1, 1))
+    Path("runs/link").symlink_to(Path("disk").absolute())
+    Path("runs/cut").mkdir()
+    Path("runs/cut/checkpoint.pt").write_text("cut short")
+    failure, printed, errors = attempt(*score)
+    assert not failure and "runs/link/released/checkpoint.pt: released weights" in printed
+    assert "Passing over runs/cut/checkpoint.pt" in errors
+
+
+def test_a_collapse_is_told_from_the_checkpoint_or_an_older_runs_log(command, monkeypatch):
+    score = ["surprise.py", "--data", write_images("v", noise(16)), "--checkpoint"]
+    with monkeypatch.context() as patch:
+        patch.setattr("train.sample_of", lambda targets: torch.ones(2, 12, 8))
+        command("train.py", "--steps", 1, "--batch", 2)
+    Path("runs/toy/log.jsonl").unlink()
+    assert "HAD COLLAPSED" in command(*score, "runs/toy")
+    log = shutil.copytree(ROOT / "tests/frozen/finished", Path("old")) / "log.jsonl"
+    assert "no collapse" in command(*score, "old")
+    log.write_text(log.read_text().replace("false", "true"))
+    assert "HAD COLLAPSED" in command(*score, "old")
+
+
+def test_kept_weights_are_scored_together_and_each_file_has_its_step(command):
+    command("train.py", "--steps", 4, "--batch", 2, "--keep-every", 2)
+    command(
+        "surprise.py", "--scenes", 1, "--checkpoint", *sorted(Path("runs/toy").glob("step*.pt"))
+    )
+    command("surprise.py", "--scenes", 1, "--out", "final.jsonl")
+    half, whole = (read_lines(f"runs/toy/toy-scenes1{end}.jsonl")[0] for end in ("-step2", ""))
+    assert (half["step"], whole["step"], half["model"]) == (2, 4, "runs/toy")
+    assert whole == read_lines("final.jsonl")[0]

@@ -1,16 +1,16 @@
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import read_lines, save_tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.random import default_rng
 
 import model
-from common import scores
-from data import clips, datasets, toy
+from data import clips, testsets, toy
 from data.toy import CUT, OBJECTS
 
 
@@ -89,25 +89,21 @@ def test_quadruplets_are_matched(law, occluded):
 
 
 def test_the_test_has_100_pairs_a_condition_from_seeds_of_its_own():
-    tests = {name: list(datasets.toy_test(seed)) for name, seed in datasets.TOYS.items()}
+    tests = {name: list(testsets.toy_test(seed)) for name, seed in testsets.TOYS.items()}
     assert len(tests["toy"]) == 15 * 100 * 2
     assert not {one.checksum for one in tests["toy"]} & {one.checksum for one in tests["toy-dev"]}
-    assert not set(datasets.TOYS.values()) & {clips.WORLDS, clips.SUBSET}
+    assert not set(testsets.TOYS.values()) & {clips.WORLDS, clips.SUBSET}
+
+
+def accuracies(command, scores):
+    command("stats.py", scores, "--out", "stats")
+    rows = json.loads(Path("stats/stats.json").read_text())["files"][scores]["rows"]
+    return {name: row["avg"]["accuracy"]["value"] for name, row in rows.items()}
 
 
 def test_copying_the_last_frame_learns_nothing_from_occluded_scenes(command):
-    command(
-        "surprise.py",
-        "--checkpoint",
-        save_tiny("tiny.pt"),
-        "--data",
-        "toy-dev",
-        "--copy",
-        "--out",
-        "c",
-    )
-    pairs = scores.pair_up(read_lines("c"), "copy")
-    assert 45 <= pairs.accuracy(pairs.subsets()["overall, occluded"]) <= 55
+    command("surprise.py", "--data", "toy-dev", "--copy", "--out", "copy")
+    assert 45 <= accuracies(command, "copy")["overall, occluded"] <= 55
 
 
 def test_a_little_training_brings_surprise_at_the_impossible(command, monkeypatch):
@@ -115,8 +111,7 @@ def test_a_little_training_brings_surprise_at_the_impossible(command, monkeypatc
     command("train.py", "--steps", 400, "--dtype", "float32")
     test, found = ["--data", "toy-dev", "--scenes", 150, "--window", 8, "--contexts", 4], {}
     for name, flags in [("trained", []), ("untrained", ["--untrained", 0])]:
-        command("surprise.py", *test, "--out", f"{name}.jsonl", *flags)
-        pairs = scores.pair_up(read_lines(f"{name}.jsonl"), name)
-        rows = [pairs.subsets()[f"{law}, visible"] for law in ("continuity", "colour")]
-        found[name] = np.mean([pairs.accuracy(row) for row in rows])
+        command("surprise.py", *test, "--out", name, *flags)
+        rows = accuracies(command, name)
+        found[name] = np.mean([rows["continuity, visible"], rows["colour, visible"]])
     assert found["trained"] > 85 and found["untrained"] < 65

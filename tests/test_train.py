@@ -1,5 +1,7 @@
+import errno
 import math
 import os
+import pty
 import signal
 import socket
 import subprocess
@@ -7,31 +9,32 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, finish, launch, processes, read_lines
+from conftest import ROOT, TINY, finish, launch, processes, read_lines, save_tiny
 from hypothesis import given
 from hypothesis import strategies as st
-from media import noise, write_video
+from media import noise, read_clock, write_clock, write_images, write_video
 
 import masks
 import model
 import train
-from common import distributed
+from common import distributed, files
 from common.cli import BadInput
-from data import clips, runs
+from data import clips, loader
 
 EXACT = ["--dtype", "float32"]
 
 
 def weights(folder):
-    return model.load(Path(folder, "checkpoint.pt"))[0].state_dict()
+    return model.load(folder).state_dict()
 
 
 def step_of(folder):
-    return model.load(Path(folder, "checkpoint.pt"))[1]["step"]
+    return torch.load(Path(folder, "checkpoint.pt"))["step"]
 
 
 @pytest.fixture
@@ -51,14 +54,19 @@ def videos():
 
 
 def during_step(monkeypatch, number, action):
-    original = runs.Run.watch
+    """Do something to the model between the first two micro-batches of a step."""
+    train_step = train.train_step
 
-    def watch(run, targets):
-        if run.step == number:
-            action(run)
-        original(run, targets)
+    def step(net, optimizers, micro_batches, count, recipe, step, dtype):
+        def interrupted():
+            for part, micro_batch in enumerate(micro_batches):
+                yield micro_batch
+                if (step, part) == (number, 0):
+                    action(net)
 
-    monkeypatch.setattr(runs.Run, "watch", watch)
+        return train_step(net, optimizers, interrupted(), count, recipe, step, dtype)
+
+    monkeypatch.setattr(train, "train_step", step)
 
 
 def test_the_schedules_are_table_s1s():
@@ -86,18 +94,17 @@ def test_biases_and_norms_do_not_decay(small_b, command):
 
 @given(st.integers(1, 100), st.integers(0, 9), st.integers(1, 40))
 def test_micro_batches_cover_a_share_and_stay_within_groups(each, rank, most):
-    share = range(rank * each, (rank + 1) * each)
-    parts = clips.split(share, most)
-    assert [clip for part in parts for clip in part] == list(share)
-    assert all(
-        len(part) == len(parts[0]) <= most and part[0] // 24 == part[-1] // 24 for part in parts
-    )
+    with mock.patch.multiple(distributed, RANK=rank, WORLD_SIZE=10):
+        parts = loader.split(10 * each, most, group=24)
+    covered = [24 * part.group + row for part in parts for row in range(24)[part.rows]]
+    assert covered == list(range(rank * each, (rank + 1) * each))
+    assert all(part.size == parts[0].size <= most for part in parts)
 
 
 def test_an_uneven_batch_is_refused_with_the_nearest(monkeypatch):
-    monkeypatch.setattr(distributed, "COUNT", 7)
+    monkeypatch.setattr(distributed, "WORLD_SIZE", 7)
     with pytest.raises(BadInput, match="--batch 3066 or 3073"):
-        train.share_of(3072)
+        loader.split(3072, 24, group=24)
 
 
 def test_accumulation_equals_the_large_batch(small_b, command):
@@ -128,7 +135,7 @@ def test_muon_is_torchs_but_for_its_rounding(shape):
 
 
 def moments(folder):
-    """Muon magnifies the rounding in small directions, so runs are compared by their gradients too."""
+    """Muon magnifies the rounding in small directions, so gradients are compared too."""
     states = torch.load(Path(folder, "checkpoint.pt"))["optimizers"]
     return [s.get("exp_avg", s.get("average")) for state in states for s in state["state"].values()]
 
@@ -143,12 +150,18 @@ def test_two_processes_equal_one(videos, command):
     assert losses[0] == pytest.approx(losses[1], abs=1e-5)
     assert (
         output.count("broken.mp4") == output.count("short.mp4") == 1
-        and "2 unusable files" in output
+        and "skipped 2 unusable files" in output
     )
 
 
-@pytest.mark.parametrize("size, stop", [("toy", signal.SIGINT), ("B", signal.SIGTERM)])
-def test_a_stopped_run_goes_on_exactly(small_b, attempt, command, monkeypatch, size, stop):
+@pytest.mark.parametrize(
+    "size, stop",
+    [
+        ("toy", signal.SIGINT),
+        *(("B", signal.Signals[f"SIG{n}"]) for n in ["TERM", "HUP", "USR1", "USR2"]),
+    ],
+)
+def test_a_stopped_run_resumes_exactly(small_b, attempt, command, monkeypatch, size, stop):
     usual = ["train.py", "--size", size, "--steps", 5, "--batch", 4, "--micro-batch", 2]
     command(*usual, "--out", "whole")
     with monkeypatch.context() as patch:
@@ -194,7 +207,7 @@ def children(process):
     return [int(pid) for pid in subprocess.check_output(["pgrep", "-P", str(process.pid)]).split()]
 
 
-def test_a_run_goes_on_after_its_videos_have_moved(small_b, videos, command):
+def test_a_run_resumes_after_its_videos_have_moved(small_b, videos, command):
     command(*small_b, "--steps", 1, "--batch", 2, "--workers", 0, "--data", videos)
     moved = Path(videos).rename("elsewhere")
     assert "at step 1 of 1" in command(*small_b, "--steps", 1, "--batch", 2, "--data", moved)
@@ -238,13 +251,27 @@ def test_other_settings_never_overwrite_a_run(small_b, tiny, command, refusal):
     assert {path: path.read_bytes() for path in Path("runs").glob("*/*")} == before
 
 
-def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(small_b, refusal, monkeypatch):
-    monkeypatch.setattr(runs, "SAVE_EVERY", 0)
-    during_step(monkeypatch, 2, lambda run: run.net.predictor.project.bias.data.fill_(math.nan))
-    assert "step 2: the loss is not finite" in refusal(
-        *small_b, "--steps", 5, "--batch", 2, "--micro-batch", 1
-    )
+def test_weights_that_are_not_finite_leave_the_last_good_checkpoint(small_b, refusal, monkeypatch):
+    monkeypatch.setattr(train, "SAVE_EVERY", 0)
+    during_step(monkeypatch, 2, lambda net: net.predictor.project.bias.data.fill_(math.nan))
+    assert "not finite" in refusal(*small_b, "--steps", 5, "--batch", 2, "--micro-batch", 1)
     assert step_of("runs/B") == 2 and all(w.isfinite().all() for w in weights("runs/B").values())
+
+
+def test_a_step_whose_gradient_is_not_finite_is_skipped_and_counted(small_b, command, monkeypatch):
+    during_step(monkeypatch, 1, lambda net: net.encoder.embed.bias.grad.fill_(math.inf))
+    printed = command(*small_b, "--steps", 3, "--batch", 2, "--keep-every", 1)
+    first, second, third = (weights(f"runs/B/step{step}.pt") for step in (1, 2, 3))
+    torch.testing.assert_close(second, first, atol=0, rtol=0)
+    assert 0 < (third["encoder.embed.bias"] - second["encoder.embed.bias"]).abs().max() < 1e-2
+    assert "skipped 1 non-finite step" in printed
+    assert [row["skipped_steps"] for row in read_lines("runs/B/log.jsonl")] == [0, 1]
+
+
+def test_many_such_steps_in_a_row_stop_the_run(small_b, refusal, monkeypatch):
+    monkeypatch.setattr(model.VJEPA, "distance", lambda net, a, b: math.nan * a.mean(dim=-1))
+    assert "step 20: 20 gradients in a row" in refusal(*small_b, "--steps", 50, "--batch", 2)
+    assert not Path("runs/B/checkpoint.pt").exists()
 
 
 def test_running_out_of_memory_names_the_flag(small_b, refusal, monkeypatch):
@@ -253,30 +280,60 @@ def test_running_out_of_memory_names_the_flag(small_b, refusal, monkeypatch):
 
 
 def test_with_nothing_usable_it_stops_and_says_why(small_b, refusal):
-    write_video("videos/short.mp4", noise(5))
-    assert "short.mp4: lasts 0.17 s" in refusal(*small_b, "--data", "videos")
+    Path("videos").mkdir()
+    Path("videos/bad.mp4").write_text("no video")
+    line = refusal(*small_b, "--data", "videos", "--steps", 1, "--batch", 2)
+    assert "no usable video among 1 tried" in line and "bad.mp4: not a readable" in line
     Path("empty").mkdir()
     assert "empty: no videos there" in refusal(*small_b, "--data", "empty")
     assert "gone: no such" in refusal(*small_b, "--data", "gone")
     assert not Path("runs/B/checkpoint.pt").exists()
 
 
-@pytest.mark.parametrize(
-    "flags", [["--target", "pixels"], ["--mask", "causal"], ["--frame-fraction", 0.5]]
-)
-def test_an_ablation_trains_and_is_scored(small_b, videos, command, flags):
-    usual = [*small_b, "--data", videos, "--steps", 2, "--batch", 2, "--workers", 0]
-    for out, more in [("plain", []), ("ablated", flags)]:
-        command(*usual, *more, "--out", out)
-        command(
-            "surprise.py", "--checkpoint", out, "--data", "videos/0.mp4", "--out", f"{out}.jsonl"
-        )
-    assert read_lines("ablated.jsonl")[0]["surprise"] != read_lines("plain.jsonl")[0]["surprise"]
+@pytest.fixture
+def inputs(monkeypatch):
+    """The clips and masks of each forward pass."""
+    seen, forward = [], model.VJEPA.forward
+    monkeypatch.setattr(
+        model.VJEPA, "forward", lambda net, *given: seen.append(given) or forward(net, *given)
+    )
+    return seen
+
+
+def test_the_ablations_flags_reach_the_step(small_b, command, inputs):
+    write_clock("long.mp4", seconds=16)
+    usual = [*small_b, "--data", "long.mp4", "--steps", 3, "--batch", 4, "--workers", 0]
+    with mock.patch("data.video_clips.crop", return_value=((40, 40), slice(None), slice(None))):
+        command(*usual, "--mask", "causal", "--frame-fraction", 0.25, "--resolution", 40)
+    for videos, drawn in inputs:
+        assert all(6 <= read_clock(frame) <= 10 for clip in videos for frame in clip)
+        assert len(drawn) == 2 and all(mask.context.max() < 6 * 25 for mask in drawn)
+
+
+def test_a_pixel_predictor_trains_and_is_scored_by_its_pixels(small_b, command):
+    command(*small_b, "--steps", 2, "--batch", 2, "--target", "pixels")
+    net = model.load("runs/B")
+    (
+        torch.nn.init.zeros_(net.predictor.project.weight),
+        torch.nn.init.zeros_(net.predictor.project.bias),
+    )
+    model.save(net, "zero.pt")
+    command(
+        "surprise.py",
+        "--checkpoint",
+        "zero.pt",
+        "--data",
+        write_images("v", noise(16)),
+        "--out",
+        "s",
+    )
+    # Predicting 0 for 128 values of sample variance 1 has a mean squared error of 127 / 128.
+    np.testing.assert_allclose(read_lines("s")[0]["surprise"], 127 / 128, atol=1e-4)
 
 
 def test_the_toy_world_can_be_limited():
     def distinct(limit):
-        source = clips.Toy(TINY, limit)
+        source = clips.Toy(clips.Shape(24, 16, 16, 5), limit)
         drawn = torch.cat([source.clips([0, step, 0], slice(0, 24), {}) for step in range(5)])
         return {clip.numpy().tobytes() for clip in drawn}
 
@@ -286,12 +343,16 @@ def test_the_toy_world_can_be_limited():
 def test_collapse_is_told_from_health():
     rng = np.random.default_rng(0)
     healthy = torch.tensor(rng.standard_normal((48, 12, 32)))
-    assert runs.health(healthy) == pytest.approx(
+    assert train.collapse_check(healthy) == pytest.approx(
         {"spread": 1, "rank": 32, "collapsed": False}, rel=0.03
     )
-    assert runs.health(torch.ones(48, 12, 32))["collapsed"]
-    assert runs.health(healthy[:1] + 1e-4 * healthy)["collapsed"]  # position is all that it knows
-    assert runs.health(healthy[:, :, :1] * healthy[0, 0])["collapsed"]  # one direction is left
+    assert train.collapse_check(torch.ones(48, 12, 32))["collapsed"]
+    assert train.collapse_check(healthy[:1] + 1e-4 * healthy)[
+        "collapsed"
+    ]  # position is all that it knows
+    assert train.collapse_check(healthy[:, :, :1] * healthy[0, 0])[
+        "collapsed"
+    ]  # one direction is left
 
 
 def test_a_collapse_is_announced_once(small_b, attempt, monkeypatch):
@@ -328,3 +389,104 @@ def test_a_machine_with_no_compiler_still_trains(tmp_path):
         [*words, "--micro-batch", "24"], env=environment, capture_output=True, text=True
     )
     assert "Trained" in done.stdout and "Traceback" not in done.stderr
+
+
+def test_other_videos_of_the_same_names_are_another_run(small_b, command, refusal):
+    for seed, animal in enumerate(["cats", "dogs"]):
+        write_video(f"{animal}/1.mp4", noise(40, seed), fps=10)
+    usual = [*small_b, "--steps", 1, "--batch", 2, "--workers", 0, "--data"]
+    command(*usual, "cats")
+    assert "dogs/1.mp4: is not the video that this run began with" in refusal(*usual, "dogs")
+
+
+def test_a_broken_video_may_be_replaced_before_a_run_resumes(small_b, videos, command):
+    usual = [*small_b, "--steps", 2, "--batch", 12, "--workers", 0, "--data", videos]
+    command(*usual)
+    write_video("videos/broken.mp4", noise(40), fps=10)
+    assert "at step 2 of 2" in command(*usual)
+
+
+def test_nohup_keeps_a_run_going_when_its_terminal_closes(small_b, command, monkeypatch):
+    during_step(monkeypatch, 0, lambda net: signal.raise_signal(signal.SIGHUP))
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert "Trained" in command(*small_b, "--steps", 2, "--batch", 2)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+def test_a_closed_terminal_still_gets_a_checkpoint():
+    process, terminal = pty.fork()
+    if not process:
+        os.execl(sys.executable, sys.executable, ROOT / "train.py", "--batch=2", "--device=cpu")
+    log = Path("runs/toy/log.jsonl")
+    while not (log.exists() and log.stat().st_size):
+        time.sleep(0.01)
+    os.close(terminal)
+    os.waitpid(process, 0)
+    assert 0 < step_of("runs/toy") < train.TOY.steps
+
+
+@pytest.mark.parametrize("text", ['{"step": 1, "loss": 0.5}\n', "my notes"])
+def test_someone_elses_log_is_left_alone(small_b, refusal, text):
+    Path("log.jsonl").write_text(text)
+    assert "log.jsonl: exists, and is not our log" in refusal(*small_b, "--out", ".")
+    assert Path("log.jsonl").read_text() == text
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_disk_without_locks_serves_both_stages(small_b, command, monkeypatch, code):
+    monkeypatch.setattr(files.os, "lockf", mock.Mock(side_effect=OSError(code, os.strerror(code))))
+    command(*small_b, "--steps", 1, "--batch", 2)
+    command("surprise.py", "--data", write_images("v", noise(16)), "--out", "s.jsonl")
+    assert step_of("runs/B") == 1 and len(read_lines("s.jsonl")) == 1
+
+
+def test_a_run_starts_from_the_weights_that_it_is_given(tiny, command, refusal, inputs):
+    start, usual = model.load(tiny), ["train.py", "--init", tiny.parent, "--steps", 1, "--batch", 2]
+    command(*usual, "--lr", 6.25e-5, "--resolution", 24, "--frames", 8, "--fps", 2, *EXACT)
+    [row], [(videos, drawn)] = read_lines("runs/tiny-tuned/log.jsonl"), inputs
+    assert videos.shape == (2, 8, 24, 24, 3) and row["lr"] == pytest.approx(2e-5)
+    assert row["loss"] == pytest.approx(start(videos, drawn)[0].mean().item())
+    tuned = model.load("runs/tiny-tuned")
+    assert (tuned.config.resolution, tuned.config.frames, tuned.config.fps) == (24, 8, 2)
+    moved = tuned.encoder.embed.weight - start.encoder.embed.weight
+    assert moved.abs().max().item() == pytest.approx(2e-5, rel=0.05)  # AdamW's first step is lr
+
+    assert "has a size and a target of its own" in refusal(*usual, "--size", "L")
+    assert "must be a multiple of 8" in refusal(*usual, "--resolution", 20)
+    command(*usual, "--out", "again")
+    save_tiny(tiny, seed=1)
+    assert "holds another run (init" in refusal(*usual, "--out", "again")
+
+
+def test_one_encoder_that_serves_as_two_becomes_two_when_it_is_trained(command):
+    net = model.VJEPA(TINY)
+    net.target_encoder = net.encoder
+    model.save(net, "tied.pt")
+    command("train.py", "--init", "tied.pt", "--steps", 1, "--batch", 2, "--out", "run")
+    tuned = model.load("run")
+    lag = tuned.target_encoder.embed.bias / tuned.encoder.embed.bias  # both were 0
+    torch.testing.assert_close(lag, torch.full([24], 0.002))
+
+
+def test_one_process_that_fails_alone_ends_the_job_at_once():
+    Path("failing.py").write_text(
+        "import os, torch, train\n"
+        "from common import cli\n"
+        "if os.environ['RANK'] == '1':\n"
+        "    torch.distributed.destroy_process_group = lambda: __import__('time').sleep(999)\n"
+        "    train.sample_of = lambda targets: torch.empty(2**55)\n"
+        "cli.run(train.main)\n"
+    )
+    process = launch(Path("failing.py").absolute(), "--device", "cpu", torchrun=processes(2))
+    assert "error: out of memory; lower --micro-batch" in process.communicate(timeout=100)[0]
+    assert process.returncode
+
+
+def test_processes_stop_together_when_one_of_them_is_asked_to():
+    process = launch("train.py", "--batch", 4, "--steps", 5000, torchrun=processes(2))
+    wait_for_step(process, "runs/toy", 1)
+    os.kill(children(process)[-1], signal.SIGUSR1)
+    output = process.communicate(timeout=100)[0]
+    assert output.count(f"stopped at step {step_of('runs/toy')};") == 1

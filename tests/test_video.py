@@ -2,26 +2,25 @@
 
 import os
 import struct
-from dataclasses import replace
 from pathlib import Path
 
 import av
 import numpy as np
 import pytest
-from conftest import TINY, read_lines
+from conftest import read_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from media import clock_face, noise, read_clock, write_clock, write_images, write_video
 
 from common.cli import BadInput
-from data import clips, own, video
+from data import clips, own, video, video_clips
 from data.footage import Protocol
 
 FPS = 16 / 3
 STEADY = np.arange(150) / 30
 UNEVEN = np.cumsum(np.random.default_rng(0).choice([1, 2, 6, 15], 50)) / 60
 UNEVEN -= UNEVEN[0]
-CONFIG = replace(TINY, resolution=40)
+SHAPE = clips.Shape(24, 16, 40, FPS)
 
 
 def turned(degrees):
@@ -134,7 +133,9 @@ KINDS = {
 @pytest.fixture
 def uncropped(monkeypatch):
     monkeypatch.setattr(
-        clips, "crop", lambda height, width, side, rng: ((side, side), slice(None), slice(None))
+        video_clips,
+        "crop",
+        lambda height, width, side, rng: ((side, side), slice(None), slice(None)),
     )
 
 
@@ -146,7 +147,7 @@ def test_each_kind_gives_upright_frames_at_the_right_times(kind, uncropped, tiny
     def on_show(start, count):
         return times[np.searchsorted(times, start + np.arange(count) / FPS + 0.001, "right") - 1]
 
-    [one] = own.videos([path])
+    one = own.single(path)
     seen = [
         read_clock(frame)
         for _, frame in one.pictures(Protocol(None, 16, (2,), resolution=40, fps=FPS))
@@ -154,7 +155,7 @@ def test_each_kind_gives_upright_frames_at_the_right_times(kind, uncropped, tiny
     assert seen == pytest.approx(on_show(0, len(seen)))
     assert len(seen) == pytest.approx(times[-1] * FPS, abs=2)
 
-    source, firsts = clips.Videos(CONFIG, [path], 1, 1), []
+    source, firsts = clips.Videos(SHAPE, [path], 1, 1), []
     for seed in range(6):
         seen = np.array(
             [read_clock(frame) for frame in source.clip(path, np.random.default_rng(seed))]
@@ -192,7 +193,7 @@ def test_images_come_in_natural_order_without_strays():
     folder = write_images("frames 5%d", [clock_face(i / 60) for i in range(12)], "take%d-{}.PNG")
     (folder / "._take1.png").write_text("resource fork")
     (folder / "notes.txt").write_text("hello")
-    [one] = own.videos([folder])
+    one = own.single(folder)
     frames = one.pictures(Protocol(None, 16, (2,), resolution=40))
     assert [round(read_clock(frame) * 60) for _, frame in frames] == list(range(12))
 
@@ -207,9 +208,7 @@ def test_a_broken_video_is_named(content, tiny, refusal):
     Path("bad.mp4").write_bytes(content())
     assert "bad.mp4: not a readable video" in refusal("surprise.py", "--data", "bad.mp4")
     with pytest.raises(BadInput, match="bad.mp4: not a readable video"):
-        clips.Videos(CONFIG, [Path("bad.mp4")], 1, 1).clip(
-            Path("bad.mp4"), np.random.default_rng(0)
-        )
+        clips.Videos(SHAPE, [Path("bad.mp4")], 1, 1).clip(Path("bad.mp4"), np.random.default_rng(0))
 
 
 def test_an_unknown_codec_is_named(tiny, refusal):
@@ -235,7 +234,7 @@ def test_a_clock_that_jumps_is_refused(tiny, refusal):
 def test_frame_fractions_are_the_middle(uncropped):
     path = write_clock("long.mp4", seconds=16)
     for fraction, earliest, latest in [(0.5, 4, 12), (0.25, 6, 10), (0.01, 6.55, 9.45)]:
-        source = clips.Videos(CONFIG, [path], 1, fraction)
+        source = clips.Videos(SHAPE, [path], 1, fraction)
         drawn = [source.clip(path, np.random.default_rng(seed)) for seed in range(12)]
         assert earliest <= min(read_clock(clip[0]) for clip in drawn) < earliest + 1
         assert latest - 1 < max(read_clock(clip[-1]) for clip in drawn) <= latest
@@ -245,7 +244,7 @@ def test_video_fractions_nest_and_no_file_is_opened():
     Path("list.txt").write_text("".join(f"nowhere/{i}.mp4\n" for i in range(200)))
     rng = np.random.default_rng(0)
     small, large = (
-        set(clips.Videos(CONFIG, [Path("list.txt")], f, 1).candidates(rng)) for f in (0.1, 0.5)
+        set(clips.Videos(SHAPE, [Path("list.txt")], f, 1).candidates(rng)) for f in (0.1, 0.5)
     )
     assert (len(small), len(large)) == (20, 100) and small < large
 
@@ -264,7 +263,7 @@ def test_lists_and_folders_mix():
     Path("set/list.txt").write_bytes(
         '\ufeffété 1.mp4\r\n\r\n"/far/b.mp4" \r\nc 2.avi 17 \r\n'.encode()
     )
-    source = clips.Videos(CONFIG, [Path("set"), Path("set/list.txt")], 1, 1)
+    source = clips.Videos(SHAPE, [Path("set"), Path("set/list.txt")], 1, 1)
     expected = ["set/a/x.MKV", "set/b/c/y.gif", "set/été 1.mp4", "/far/b.mp4", "set/c 2.avi"]
     assert set(source.candidates(np.random.default_rng(0))) == {
         Path(name).absolute() for name in expected
@@ -274,7 +273,7 @@ def test_lists_and_folders_mix():
 @given(st.integers(200, 700), st.floats(0.5, 2), st.integers(0, 999))
 def test_crops_have_the_papers_scale_and_shape(height, shape, seed):
     width = round(height * shape)
-    size, rows, columns = clips.crop(height, width, 224, np.random.default_rng(seed))
+    size, rows, columns = video_clips.crop(height, width, 224, np.random.default_rng(seed))
     assert np.zeros(size)[rows, columns].shape == (224, 224)
     h, w = height * 224 / size[0], width * 224 / size[1]
     assert 0.29 < h * w / (height * width) <= 1 and 0.74 < w / h < 1.36
@@ -283,6 +282,6 @@ def test_crops_have_the_papers_scale_and_shape(height, shape, seed):
 def test_half_of_the_clips_are_mirrored():
     ramp = np.broadcast_to(np.linspace(0, 255, 64).astype(np.uint8)[None, :, None], (64, 64, 3))
     path = write_video("ramp.mp4", [ramp] * 30, fps=8)
-    drawn = clips.Videos(CONFIG, [path], 1, 1).clips([0], slice(0, 40), {}).float()
+    drawn = clips.Videos(SHAPE, [path], 1, 1).clips([0], slice(0, 40), {}).float()
     mirrored = (drawn[:, :, :, 0] > drawn[:, :, :, -1]).flatten(1).float().mean(1)
     assert set(mirrored.tolist()) == {0, 1} and 10 < mirrored.sum() < 30

@@ -1,0 +1,113 @@
+"""The device that a command runs on, and what is fastest there."""
+
+import argparse
+import functools
+import os
+import timeit
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from common import distributed
+from common.cli import BadInput
+
+
+def add_device_flag(parser: argparse.ArgumentParser) -> None:
+    default = "a GPU if there is one, but the CPU for a toy on a Mac"
+    parser.add_argument("--device", help=f"cpu, cuda, cuda:N or mps (default: {default})")
+
+
+def choose_device(name: str | torch.device | None, small: bool) -> torch.device:
+    """The device of that name, or the best one here. `small` says that the model is a toy."""
+    gpu = torch.accelerator.current_accelerator(check_available=True)
+    kinds = ["cpu", gpu.type] if gpu else ["cpu"]
+    if name is None:
+        # A toy's step is too small for Apple's GPU, and several processes cannot share that GPU.
+        unsuitable = kinds[-1] == "mps" and (small or distributed.WORLD_SIZE > 1)
+        name = "cpu" if unsuitable else kinds[-1]
+    kind, _, number = str(name).partition(":")
+    if kind not in kinds or not (number or "0").isdecimal():
+        raise BadInput(f"--device {name}: not on this machine; use {' or '.join(kinds)}")
+    if kind != "cuda":
+        return torch.device(kind)
+
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
+    if index >= torch.cuda.device_count():
+        advice = "choose another --device, or use torchrun --nproc-per-node gpu"
+        raise BadInput(f"there is no GPU number {index}; {advice}")
+    torch.cuda.set_device(index)
+    # cuDNN's attention plans again for each new length of sequence, and masks have a hundred.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return torch.device("cuda", index)
+
+
+def training_dtype(name: str | None, device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it: emulated, it is slower than float32.
+
+    Apple's GPU has it, but torch has given wrong gradients with it there.
+    """
+    if name:
+        return getattr(torch, name)
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return torch.bfloat16 if native else torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Matrix products in `dtype`. Weights and sums stay in float32."""
+    if dtype == torch.float32:
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, dtype)
+
+
+def cores() -> int:
+    """This process's share of the cores that the job was given."""
+    given = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, (given or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def has_compiler(device: torch.device) -> bool:
+    try:
+        torch.compile(torch.sin)(torch.zeros(2, device=device))
+    except RuntimeError:
+        return False
+    return True
+
+
+# On some AMD processors, torch's own float32 matrix product runs at half the speed of the oneDNN
+# library that comes with it. On others it is the faster one. So we time both, once.
+
+
+def fastest_products(device: torch.device) -> AbstractContextManager[Any]:
+    """Within this, linear layers use oneDNN if it wins here. It computes no gradients."""
+    return OneDNN() if device.type == "cpu" and onednn_wins() else nullcontext()
+
+
+class OneDNN(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.linear and not torch.is_autocast_enabled("cpu"):
+            func = onednn_linear
+        return func(*args, **(kwargs or {}))
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@functools.cache
+def onednn_wins() -> bool:
+    x = torch.ones(512, 512)
+    try:
+        onednn = min(timeit.repeat(lambda: onednn_linear(x, x), number=1, repeat=8))
+    except (AttributeError, RuntimeError):  # the call is private, and some builds lack it
+        return False
+    return 1.2 * onednn < min(timeit.repeat(lambda: F.linear(x, x), number=1, repeat=8))

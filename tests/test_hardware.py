@@ -1,0 +1,81 @@
+"""Choosing the device and the precision, on pretended machines."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import ROOT
+from media import noise, write_images
+from test_comparisons import save_videomae
+
+from common import hardware
+from common.cli import BadInput
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def pretend(kind):
+        monkeypatch.setattr(
+            torch.accelerator, "current_accelerator", lambda **_: torch.device(kind)
+        )
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+        monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    "gpu, asked, small, chosen",
+    [
+        ("mps", None, True, "cpu"),
+        ("mps", None, False, "mps"),
+        ("mps", "mps", True, "mps"),
+        ("mps", "cpu", False, "cpu"),
+        ("cuda", None, True, "cuda:0"),
+        ("cuda", "cuda:1", True, "cuda:1"),
+        ("cuda", "cpu", False, "cpu"),
+    ],
+)
+def test_the_user_chooses_and_a_toy_on_a_mac_defaults_to_the_cpu(
+    machine, gpu, asked, small, chosen
+):
+    machine(gpu)
+    assert str(hardware.choose_device(asked, small)) == chosen
+
+
+@pytest.mark.parametrize("asked", ["mps", "cuda:2", "cuda:x", "gpu"])
+def test_a_device_that_is_not_there_is_refused(machine, asked):
+    machine("cuda")
+    with pytest.raises(BadInput, match="--device"):
+        hardware.choose_device(asked, small=False)
+
+
+def test_apples_gpu_trains_in_float32_unless_asked():
+    assert hardware.training_dtype(None, torch.device("mps")) == torch.float32
+    assert hardware.training_dtype("bfloat16", torch.device("mps")) == torch.bfloat16
+
+
+def test_every_command_that_runs_a_model_takes_the_device_and_prints_it(tiny, command, refusal):
+    episodes = ROOT / "tests/episodes/tworoom_swm011.h5"
+    lewm = ["--data", episodes, "--checkpoint", ROOT / "tests/frozen/lewm", "--out", "s.jsonl"]
+    video = ["--data", write_images("v", noise(16))]
+    save_videomae("mae", seed=0)
+    for words, said in [
+        (["train.py", "--steps", 1, "--batch", 2], "1 x cpu"),
+        (["surprise.py", *video], "on cpu"),
+        (["probe.py", "--data", episodes], "on cpu"),
+        (["extras/lewm.py", "surprise", *lewm], "on cpu"),
+        (["extras/videomae.py", "--model", "mae", *video], "on cpu"),
+    ]:
+        assert said in command(*words, "--device", "cpu")
+        assert "--device cuda: not on this machine" in refusal(*words, "--device", "cuda")
+
+
+@pytest.mark.parametrize("wins", [False, True])
+def test_either_library_gives_the_same_products(monkeypatch, wins):
+    if wins and not torch.backends.mkldnn.is_available():
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setattr(hardware, "onednn_wins", lambda: wins)
+    x, weight, bias = torch.randn(2, 9, 7)[:, 3:], torch.randn(5, 7), torch.randn(5)
+    with torch.inference_mode(), hardware.fastest_products(x.device):
+        found = F.linear(x, weight, bias)
+    torch.testing.assert_close(found, (x.double() @ weight.double().T + bias).float())
