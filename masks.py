@@ -19,7 +19,7 @@ from torch import Tensor
 
 KINDS = ("block", "causal", "random", "future")
 TUBELET = 2  # frames in a token
-GROUP = 24  # clips whose masks are drawn together: what one GPU held in the paper (see `stack`)
+GROUP = 24  # clips whose masks are drawn together: one GPU's in the official code (see `stack`)
 
 
 class Grid(NamedTuple):
@@ -96,8 +96,8 @@ def blocks(grid: Grid, rng: Generator, count: int, scale: float, causal: bool) -
             # A block spans all frames, or the model could copy it from the frame before.
             is_target[:, top : top + height, left : left + width] = True
         if causal:
-            last_quarter = max(1, grid.time * 3 // 4)
-            is_target[last_quarter:] = True
+            last_quarter_start = max(1, grid.time * 3 // 4)
+            is_target[last_quarter_start:] = True
         if not is_target.all():  # with no context there is nothing to predict from: draw again
             group.append(is_target)
     return stack(group)
@@ -108,6 +108,7 @@ def stack(group: list[np.ndarray]) -> Mask:
 
     The cut, which is the official code's, looks like mere batching. But it drops the latest tokens,
     so most clips lose the end of their context: block masks partly train a model to see ahead.
+    The latest targets go too, so the target is not quite all that the context leaves.
     """
 
     def cut_to_shortest(rows: list[np.ndarray]) -> Tensor:

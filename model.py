@@ -28,7 +28,7 @@ from masks import TUBELET, Grid, Mask
 
 @dataclass(frozen=True)
 class Config:
-    """All that it takes to rebuild a model. The defaults are the paper's (Table S1)."""
+    """All that it takes to rebuild a model. The defaults are those of Table S1 and its code."""
 
     name: str
     width: int  # the encoder's channels, D
@@ -304,7 +304,9 @@ def rotate(x: Tensor, rope: Rope) -> Tensor:
     depends on how far apart they are, and not on where they are.
     """
     a, b = x.chunk(2, dim=-1)
-    (cos_a, cos_b), (sin_a, sin_b) = (table.to(x.dtype).chunk(2, dim=-1) for table in rope)
+    cos, sin = rope
+    cos_a, cos_b = cos.to(x.dtype).chunk(2, dim=-1)  # the two are equal, but for V-JEPA 2's quirk
+    sin_a, sin_b = sin.to(x.dtype).chunk(2, dim=-1)
     return torch.cat([a * cos_a - b * sin_a, b * cos_b + a * sin_b], dim=-1)
 
 

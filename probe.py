@@ -6,7 +6,7 @@
 
 This is the evaluation of LeWorldModel (Maes et al., arXiv 2603.19312). A probe is a small model
 that learns to predict a quantity, such as a position, from a representation. A linear probe finds
-what lies in plain view, and an MLP probe what is there at all. An untrained encoder is the baseline
+what lies in plain view, and an MLP probe also what is tangled. An untrained encoder is the baseline
 for both, because random features know a good deal too.
 """
 
@@ -38,12 +38,22 @@ def encode(net: model.VJEPA, clips: Tensor) -> np.ndarray:
     """From (B, T, H, W, 3) clips to one representation for each time step: (B * T / 2, 9 * D)."""
     grid = net.config.grid(frames=clips.shape[1], resolution=clips.shape[2])
     patches, positions = model.tokenise(clips.to(net.device), net.config)
+    # We probe the encoder, since the predictor builds on its output. It sees the whole clip, so
+    # unlike LeWorldModel's encoder of single frames, it can know a velocity.
     tokens = net.encoder(patches, positions).cpu()  # (B, N, D)
     # A token says what is there, and its place in the grid says where. The mean of all tokens would
     # lose the where. So pool each time step to 3 x 3 cells, and set those side by side.
     maps = tokens.view(-1, grid.rows, grid.columns, net.config.width).permute(0, 3, 1, 2)
     cells = F.adaptive_avg_pool2d(maps, min(3, grid.rows))  # (B * T / 2, D, 3, 3)
     return cells.flatten(1).numpy()
+
+
+def truth_by_time_step(truth_by_frame: np.ndarray) -> np.ndarray:
+    """A time step spans two frames, and gets the later one's quantity.
+
+    In the toy world the quantities are an object's position and its velocity.
+    """
+    return truth_by_frame[TUBELET - 1 :: TUBELET]
 
 
 # --------------------------------------------------------------------------------------------------
@@ -64,11 +74,12 @@ def split(episode: np.ndarray) -> list[np.ndarray]:
     `episode` says which video each row is from. Never split by row: neighbouring frames are near
     copies, so the probe would only have to remember.
     """
-    names, index = np.unique(episode, return_inverse=True)
-    lot = np.random.default_rng(0).permutation(len(names))[index]  # an episode's rows share theirs
+    names, episode_of_row = np.unique(episode, return_inverse=True)
+    episode_rank = np.random.default_rng(0).permutation(len(names))  # shuffle the episodes
+    row_rank = episode_rank[episode_of_row]
     tenth = max(1, len(names) // 10)
-    test = lot < tenth
-    validation = ~test & (lot < 2 * tenth)
+    test = row_rank < tenth
+    validation = ~test & (row_rank < 2 * tenth)
     train = ~test & ~validation
     return [train, validation, test]
 
@@ -92,9 +103,11 @@ def standardise(values: np.ndarray, splits: list[np.ndarray]) -> Splits:
 
 def linear_probe(x: Splits, y: Splits) -> Splits:
     """Ridge regression from x to y, in closed form. Gives its predictions for every split."""
-    # The weights are (X'X + penalty I)^-1 X'y. Sums of a million rows need float64.
-    XtX = sum(rows.double().T @ rows.double() for rows in x.train.split(8192))
-    Xty = (x.train.T @ y.train).double()
+    # The weights are (X'X + penalty I)^-1 X'y, with no intercept, since x and y are centred. Sums
+    # of a million rows need float64, which we take a piece at a time to spare memory.
+    pieces = list(zip(x.train.split(8192), y.train.split(8192)))
+    XtX = sum(X.double().T @ X.double() for X, _ in pieces)
+    Xty = sum(X.double().T @ Y.double() for X, Y in pieces)
     # With X'X = V diag(eigenvalues) V', the inverse for any penalty is a mere division.
     eigenvalues, V = torch.linalg.eigh(XtX)
 
@@ -116,8 +129,8 @@ def linear_probe(x: Splits, y: Splits) -> Splits:
 
 def mlp_probe(x: Splits, y: Splits, linear: Splits) -> Tensor:
     """One hidden layer, added to the `linear` probe's predictions. Gives the test rows'."""
-    # The MLP learns only what the linear probe leaves. On its own, gradient descent misses what
-    # lies in faint directions, and would report as absent what the linear probe can read.
+    # The MLP learns only the linear probe's residual. On its own, gradient descent misses the
+    # low-variance directions of x, and would report as absent what the linear probe can read.
     residual = Splits(*(truth - prediction for truth, prediction in zip(y, linear)))
 
     torch.manual_seed(0)
@@ -129,8 +142,8 @@ def mlp_probe(x: Splits, y: Splits, linear: Splits) -> Tensor:
     optimizer = torch.optim.AdamW(mlp.parameters(), lr, weight_decay=0.1, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, steps, pct_start=0.1)
 
-    # Early stopping: keep the moment that does best on the validation rows. To begin with, that
-    # is to add nothing.
+    # Early stopping: keep the moment that does best on the validation rows. We start from the
+    # linear probe's own error, so the MLP is used only if it helps.
     best_error = residual.validation.square().mean().item()
     best_prediction = linear.test
     for steps_left in reversed(range(steps)):
@@ -269,8 +282,7 @@ def from_checkpoint(args: argparse.Namespace) -> tuple[Latents, Path]:
 
     def encode_piece(load: Load) -> Latents:
         clips, truth = load()
-        # A time step spans two frames, and gets the truth of the later one.
-        rows = {name: values[TUBELET - 1 :: TUBELET] for name, values in truth.items()}
+        rows = {name: truth_by_time_step(values) for name, values in truth.items()}
         with hardware.fastest_products(device):
             for name, encoder in nets.items():
                 rows[name] = np.concatenate([encode(encoder, some) for some in clips.split(50)])

@@ -32,17 +32,19 @@ Result = dict[str, Any]
 
 # Pairs come in groups, such as IntPhys's blocks and GRASP's scenarios. A row of a table, such as
 # "overall" or "solidity, occluded", is a list of groups, each given as the indices of its pairs.
+# `scores.subsets` makes the rows: all pairs, each group and each property, whole and by each tag.
 Groups = list[np.ndarray]
 
 
-# ---- From surprise to accuracy -------------------------------------------------------------------
+# --------------------------------------------------------------------------------------------------
+# From surprise to accuracy
 
 
 def avg_and_max(curves: np.ndarray) -> tuple[float, float]:
-    """Eq. S3: a video's surprise in one number, from its curves of shape (contexts, windows)."""
-    # Each window is judged by the length of context that predicts it best.
+    """A video's surprise in one number, from its curves of shape (contexts, windows)."""
+    # Each window is judged by the context that predicts it best, as the paper does on IntPhys.
     curve = curves.min(axis=0)
-    return curve.mean(), curve.max()
+    return curve.mean(), curve.max()  # Eq. S3
 
 
 class Surprises(NamedTuple):
@@ -76,12 +78,12 @@ def wins(surprise: np.ndarray, tie: float = 0.5) -> np.ndarray:
 
 
 def pair_accuracy(surprise: np.ndarray, groups: Groups) -> float:
-    """The percentage of pairs won. As in the paper, a small group weighs as much as a large one."""
+    """The percentage of pairs won. As in the paper's code, every group weighs the same."""
     return 100 * float(np.mean([wins(surprise[group]).mean() for group in groups]))
 
 
 def papers_accuracy(surprises: Surprises, groups: Groups) -> float:
-    """The paper's protocol: a tie is wrong, and each group takes the context that suits it best.
+    """As in the paper's code: a tie is wrong, and each group takes the context that suits it best.
 
     That choice is made on the test videos themselves, which lifts even untrained networks above 50.
     """
@@ -93,7 +95,8 @@ def papers_accuracy(surprises: Surprises, groups: Groups) -> float:
     return 100 * float(np.mean(best))
 
 
-# ---- The paper's tests ---------------------------------------------------------------------------
+# --------------------------------------------------------------------------------------------------
+# The paper's tests
 
 
 def varies(values: np.ndarray) -> bool:
@@ -119,7 +122,8 @@ def one_sample_t_test(values: np.ndarray) -> Result:
 def welch(a: np.ndarray, b: np.ndarray) -> Result:
     """Is the mean of `a` above that of `b`? The paper asks this of trained and untrained networks.
 
-    Unlike Student's test, Welch's does not assume that the two sides vary equally.
+    Unlike Student's test, Welch's does not assume that the two sides vary equally. We give sample
+    SDs, where the paper prints population SDs, which for five seeds are a tenth smaller.
     """
     n_a, n_b = len(a), len(b)
     var_a = a.var(ddof=1) if varies(a) else 0.0
@@ -135,8 +139,9 @@ def welch(a: np.ndarray, b: np.ndarray) -> Result:
         # The Welch-Satterthwaite equation: the noisier side sets the degrees of freedom.
         df = error**2 / (error_a**2 / (n_a - 1) + error_b**2 / (n_b - 1))
     elif var_a or var_b:
-        # A lone run shows no variance, yet another seed would have given another number. To take
-        # it as exact would find effects everywhere, so let it vary as much as the other side does.
+        # One side shows no variance: it is a lone run, or all its runs are equal. Yet another seed
+        # could give another number. To take it as exact would find effects everywhere, so let it
+        # vary as much as the other side does.
         variance = var_a or var_b
         error = variance / n_a + variance / n_b
         df = n_a - 1 if var_a else n_b - 1
@@ -163,7 +168,7 @@ def hedges_g(a: np.ndarray, b: np.ndarray) -> Result:
 
 
 def surprise_tests(surprise: np.ndarray) -> Result:
-    """Figure S1: are impossible videos more surprising than their partners, and than any video?"""
+    """Figure S1: are impossible videos the more surprising within pairs, and ignoring the pairs?"""
     possible, impossible = surprise.T
     return {
         "relative_surprise": one_sample_t_test(impossible - possible),
@@ -203,7 +208,9 @@ def auroc(surprise: np.ndarray, groups: Groups) -> float:
 def perturbation_tests(curves: dict[str, np.ndarray], steps: list[float]) -> Result:
     """LeWorldModel's experiment: a teleported object should surprise, and a recoloured one less.
 
-    `curves` has the surprise of each kind of trajectory, as (scenes, steps).
+    Each scene is played three times with the same actions: "untouched", recoloured ("visual") and
+    teleported ("physical"), with the change at the same step in all scenes. `curves` has each
+    kind's surprise, the minimum over contexts, as (scenes, steps). `steps` are the windows' ends.
     """
     result: Result = {"steps": steps, "curves": {}, "tests": {}}
     for kind, values in curves.items():
@@ -220,14 +227,15 @@ def perturbation_tests(curves: dict[str, np.ndarray], steps: list[float]) -> Res
         # Until the perturbation the two trajectories are the same, and differ only by rounding.
         gaps = curves[high] - curves[low]
         gaps[np.isclose(curves[high], curves[low], atol=0)] = 0
-        change = gaps.any(axis=0).argmax()  # the first step at which they differ
+        change = gaps.any(axis=0).argmax()  # the first step at which they differ, or else 0
         by_step = [one_sample_t_test(gap) for gap in gaps.T]
         test = {"change": steps[change], **by_step[change], "by_step": by_step}
         result["tests"][f"{high} - {low}"] = test
     return result
 
 
-# ---- How sure is that? The bootstrap -------------------------------------------------------------
+# --------------------------------------------------------------------------------------------------
+# How sure is that? The bootstrap
 #
 # Other scenes would have given another accuracy. To see by how much, resample the scenes at hand
 # many times, and measure again each time.
@@ -280,7 +288,7 @@ def weighted_percentage(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def weighted_auroc(surprise: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """`auroc` for one group, adding up the weights of videos where that counts them."""
+    """`auroc` for one group, with each video counted by its bootstrap weight."""
     possible, impossible = surprise.T
     order = possible.argsort()
     # Row k is the weight of the k least surprising possible videos.
@@ -296,16 +304,17 @@ def weighted_auroc(surprise: np.ndarray, weights: np.ndarray) -> np.ndarray:
 def confidence_interval(
     value: float, resamples: np.ndarray, scenes: np.ndarray, groups: Groups, worst: float = 0
 ) -> Result:
-    """A percentage, with the range that holds the middle 95% of its resamples.
+    """A percentage and its 95% percentile interval, widened by one imaginary scene.
 
     Every resample of a perfect score is perfect, and [100, 100] would claim too much. So the lower
     bound allows for one more scene that is all wrong, and the upper for one that is all right. For
     coin flips, that gives the exact interval of Clopper and Pearson.
     """
-    # Groups of uneven size are worth fewer scenes than they hold, since each weighs the same.
+    # Every group weighs the same, so groups of uneven size are worth fewer scenes than they hold.
+    # This is Kish's effective sample size.
     counts = np.array([len(np.unique(scenes[group])) for group in groups])
     effective_scenes = len(groups) ** 2 / (1 / counts).sum()
-    # This is the share that one more exponential weight would take of each resample.
+    # The imaginary scene's share of a resample: one exponential weight among n + 1 is Beta(1, n).
     share = np.random.default_rng(1).beta(1, effective_scenes, RESAMPLES)
     low = np.quantile((1 - share) * resamples + share * worst, 0.025)
     high = np.quantile((1 - share) * resamples + share * 100, 0.975)
@@ -330,7 +339,10 @@ def analyse(pairs: list[Pair]) -> Result:
             "paper": papers_accuracy(surprises, groups),
             "by_context": by_context,
         }
-        if name.endswith(", uncut"):  # Figure S6: InfLevel's uncut containers, at the most context
+        # In InfLevel, the bottom of some containers has been cut out, which a model is never shown.
+        # Figure S6's "relabelled" test is fair to it: only the pairs tagged "uncut", whose
+        # container is whole. The paper's code scores them at the longest context.
+        if name.endswith(", uncut"):
             results[name]["relabelled"] = by_context[max(by_context)]
 
     for measure, surprise in [("avg", surprises.avg), ("max", surprises.max)]:
@@ -354,7 +366,8 @@ def analyse(pairs: list[Pair]) -> Result:
     return result
 
 
-# ---- Is one model better than another? -----------------------------------------------------------
+# --------------------------------------------------------------------------------------------------
+# Is one model better than another?
 
 
 def permutation_test(gains: np.ndarray, scenes: np.ndarray, groups: Groups) -> float:
@@ -397,7 +410,7 @@ def compare_networks(a: Surprises, b: Surprises, rows: dict[str, Groups]) -> Res
 
 def compare_recipes(a: list[Surprises], b: list[Surprises], rows: dict[str, Groups]) -> Result:
     """Several seeds on a side, as in the paper. Each network's accuracy is one sample."""
-    results: Result = {"headline": {}, "paper": {}}
+    results: Result = {"headline": {}, "paper": {}}  # by `pair_accuracy`, and by `papers_accuracy`
     for name, groups in rows.items():
         results["headline"][name] = welch(
             np.array([pair_accuracy(seed.avg, groups) for seed in a]),
@@ -436,7 +449,8 @@ def compare(files: dict[str, list[Pair]], first: list[str], second: list[str]) -
     return result
 
 
-# ---- The command ---------------------------------------------------------------------------------
+# --------------------------------------------------------------------------------------------------
+# The command
 
 
 def main() -> None:

@@ -41,7 +41,7 @@ from data.testsets import TestSet
 def surprise(net: model.VJEPA, clips: Tensor, context: int) -> Tensor:
     """Eq. S2 for each of (B, T, H, W, 3) clips: see the first `context` frames, predict the rest.
 
-    It is the training loss, with a mask that hides the future. Nothing is trained for this test.
+    It is the training loss, with a mask that hides the future. It needs no labels or fine-tuning.
     """
     grid = net.config.grid(frames=clips.shape[1], resolution=clips.shape[2])
     future = masks.future(grid, context).to(net.device)
@@ -55,8 +55,9 @@ def video_surprise(net: model.VJEPA, video: Any, **flags: Any) -> Tensor:
     `video` is a path, or uint8 frames of shape (T, H, W, 3). `flags` are the command's: skip,
     window, stride, contexts and resolution.
     """
-    # The protocol says which frames to keep. By default they come at the rate of the model's
-    # training, a window has 16 of them, it moves by 2, and the contexts are 2, 4, 6, 8 and 10.
+    # Unless the flags say otherwise, frames are kept at the rate that the model was trained at, and
+    # resized to its resolution. A window has 16 of them and moves by 2, and the contexts are 2, 4,
+    # 6, 8 and 10 frames. A video shorter than one window is refused.
     protocol = testsets.own_protocol(
         net.config.resolution, net.config.fps, net.config.patch, **flags
     )
@@ -77,18 +78,18 @@ def video_surprise(net: model.VJEPA, video: Any, **flags: Any) -> Tensor:
 
 
 def avg_and_max(curves: Any) -> tuple[float, float]:
-    """Eq. S3: from a video's (contexts, windows) surprise to its AvgSurprise and MaxSurprise.
+    """From a video's (contexts, windows) surprise to its AvgSurprise and MaxSurprise.
 
     Avg is best for telling the two videos of a pair apart, and Max for judging a video alone.
     """
     # Events need memories of different lengths, so each window gets the context that explains it
-    # best. A violation is what none of them can explain.
+    # best. The paper does this on IntPhys, and elsewhere picks one context for each property.
     curve = np.asarray(curves, dtype=float).min(axis=0)
-    return curve.mean(), curve.max()
+    return curve.mean(), curve.max()  # Eq. S3
 
 
 def pair_accuracy(possible: np.ndarray, impossible: np.ndarray) -> float:
-    """The paper's result: the percentage of pairs whose impossible video is the more surprising."""
+    """The percentage of pairs in which the impossible video is the more surprising."""
     right = impossible > possible
     tied = impossible == possible  # a tie counts half, so that a model that knows nothing gets 50
     return 100 * float(np.mean(right + 0.5 * tied))
@@ -105,13 +106,16 @@ def untrained(net: model.VJEPA, seed: int) -> model.VJEPA:
 
 def copy_surprise(clips: Tensor, context: int) -> Tensor:
     """A baseline with no model: expect the last frame seen to stay, and compare the pixels."""
-    last_seen = clips[:, context - 1 : context]
-    future = clips[:, context:]
+    last_seen = clips[:, context - 1 : context].float()
+    future = clips[:, context:].float()
     return (future - last_seen).abs().flatten(1).mean(dim=1) / 255
 
 
 # --------------------------------------------------------------------------------------------------
-# The same numbers, several times faster: nothing is computed twice, and no video is held whole
+# The same numbers, several times faster
+#
+# The command runs this version, which computes nothing twice and never holds a whole video. A test
+# holds it equal to the plain one above.
 
 
 class Frame(NamedTuple):
@@ -144,7 +148,9 @@ def sliding_windows(video: Video, protocol: Protocol) -> Iterator[Window]:
         start += 1
         if start >= 0 and start % protocol.stride == 0:
             yield Window(video, start, tuple(recent))
-    if protocol.last_window and start % protocol.stride:  # the benchmarks go without, as the paper
+    # Your own videos get one more window, which ends on the last frame. The benchmarks keep the
+    # paper's windows.
+    if protocol.last_window and start % protocol.stride:
         yield Window(video, start, tuple(recent))
 
 
@@ -170,6 +176,7 @@ def fast_surprise(net: model.VJEPA, windows: list[Window], contexts: Sequence[in
             which_past = [distinct.index(past) for past in pasts]
 
             future = masks.future(grid, context).to(net.device)
+            # As in the paper's code, the first mask token asks: that of the short-range masks.
             predictions = net.predict(patches[first_with_each], positions, future, mask_index=0)
             distances = net.distance(predictions[which_past], model.take(targets, future.target))
             errors.append(distances.mean(dim=1))
@@ -273,6 +280,11 @@ def evaluate(
     device = hardware.choose_device(device, small=is_toy)
     distributed.join(device)
 
+    # The protocol is which frames are kept, and the windows and contexts. The flags may change it.
+    #   your own videos   as in `video_surprise`
+    #   IntPhys, GRASP    every 2nd and every 10th frame, windows of 16, contexts 2 to 10 (Table S3)
+    #   InfLevel          every 5th frame, windows of 32, contexts 4 to 20
+    #   the toy test      every frame, windows of 16, contexts 4 and 8
     measure: Measure
     if isinstance(scorer, model.VJEPA):
         config = scorer.config
@@ -330,10 +342,7 @@ def write_scores(
 
 
 def summarise(lines: list[Line], videos: Sequence[Video], out: Path) -> None:
-    by_name = {video.label["video"]: video for video in videos}
-
-    def stills(line: Line, times: np.ndarray) -> tuple[list[np.ndarray], str]:
-        return by_name[line["video"]].stills(times), by_name[line["video"]].unit
+    stills = report.stills_of(videos)
 
     # Pairs get their accuracy. As in the paper, a row is the plain mean over its groups.
     if any("pair" in line for line in lines):

@@ -44,7 +44,9 @@ class Recipe:
     batch: int = 3072  # clips in a step
     mask: str = "block"
     warmup: float = 12_000 / 90_000  # as a share of the steps
-    stretch: float = 1.25  # the schedules are planned for more steps than are taken
+    # The schedules are planned for more steps than are taken, because the cosine's last, tiny
+    # rates would partly collapse the encoders (the paper's section 1.3).
+    stretch: float = 1.25
     start_lr: float = 2e-4
     peak_lr: float = 6.25e-4
     final_lr: float = 1e-6
@@ -59,7 +61,7 @@ PAPER = Recipe()
 TOY = Recipe(  # for minutes on a CPU; docs/toy.md gives the reason for each value
     steps=1500,
     batch=24,
-    mask="future",
+    mask="future",  # so unlike the paper's model, the toy trains on the task that it is tested on
     warmup=0.03,
     peak_lr=7e-3,
     final_decay=0.04,
@@ -85,7 +87,7 @@ def schedule(recipe: Recipe, step: int) -> tuple[float, float, float]:
     else:
         lr = cosine(recipe.peak_lr, recipe.final_lr, (step - warmup) / (planned - warmup))
     decay = cosine(recipe.start_decay, recipe.final_decay, step / planned)
-    # The target follows ever more slowly, so that in the end the predictor aims at a still one.
+    # In the paper's recipe the target follows ever more slowly, from 0.998 to 0.9996.
     momentum = line(recipe.start_momentum, recipe.final_momentum, step / planned)
     return lr, decay, momentum
 
@@ -185,7 +187,8 @@ def collapse_check(targets: Tensor) -> dict[str, Any]:
     differences = targets - targets.mean(dim=0)
     singular_values = torch.linalg.svdvals(differences.flatten(0, 1))
     shares = singular_values / singular_values.sum().clamp(min=1e-12)
-    rank = torch.special.entr(shares).sum().exp().item()
+    entropy = torch.special.entr(shares).sum()
+    rank = entropy.exp().item()
     return {"spread": spread, "rank": rank, "collapsed": spread < 0.01 or rank < 2}
 
 
@@ -348,6 +351,7 @@ def main() -> None:
     config = choose_config(args, start)
     recipe = choose_recipe(args, config)
 
+    # A clip of a video file comes from a random moment, with Table S1's random crop and flip.
     shape = clips.Shape(masks.GROUP, config.frames, config.resolution, config.fps)
     source = clips.source(shape, args.data, args.video_fraction, args.frame_fraction, args.clips)
     parts = loader.split(recipe.batch, args.micro_batch or usual_micro_batch(config), masks.GROUP)

@@ -1,8 +1,9 @@
 """What a scoring run ends with: tables, figures, or the leaderboard's zip."""
 
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,17 @@ DRAWN = 20  # videos or pairs that get a figure
 Stills = Callable[
     [Line, np.ndarray], tuple[list[np.ndarray], str]
 ]  # pictures, and the unit of time
+
+
+def stills_of(videos: Sequence[Any]) -> Stills:
+    """The pictures of a line come from the video of its name."""
+    by_name = {video.label["video"]: video for video in videos}
+
+    def stills(line: Line, times: np.ndarray) -> tuple[list[np.ndarray], str]:
+        video = by_name[line["video"]]
+        return video.stills(times), video.unit
+
+    return stills
 
 
 def strip(line: Line, stills: Stills) -> tuple[list[np.ndarray], str]:

@@ -180,6 +180,7 @@ train.main()
 def test_compiled_blocks_under_ddp_give_the_gradient_of_plain_ones(command, monkeypatch):
     monkeypatch.setitem(model.SIZES, "B", TINY)
     flags = ["--size", "B", "--steps", 2, "--batch", 528, "--micro-batch", 24, "--dtype", "float32"]
+    flags += ["--resolution", 32]  # room for masks of many lengths
     Path("compiling.py").write_text(COMPILING)
     finish(launch(Path("compiling.py").absolute(), *flags, "--out", "two", torchrun=processes(2)))
     with torch.compiler.set_stance("force_eager"):
