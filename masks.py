@@ -54,8 +54,10 @@ class Mask(NamedTuple):
 def draw(kind: str, grid: Grid, rng: Generator) -> list[Mask]:
     """The masks of one group of clips. With blocks each clip gets two, and is predicted twice."""
     if kind == "future":
-        longest = max(1, grid.time * 5 // 8)  # a context of 2 to 10 frames of 16, as in the test
-        time_steps = int(rng.integers(1, longest + 1))
+        # See 6 to 10 frames of 16. After fewer, too much of what follows is not yet in view.
+        shortest = max(1, grid.time * 3 // 8)
+        longest = max(1, grid.time * 5 // 8)
+        time_steps = int(rng.integers(shortest, longest + 1))
         return [future(grid, time_steps * TUBELET, clips=GROUP)]
     if kind == "random":
         return [random(grid, rng)]

@@ -14,7 +14,7 @@ Shapes: B clips of T frames; N tokens a clip, of which K are context and M are t
 import copy
 import functools
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,16 +38,18 @@ class Config:
     predictor_width: int = 384
     predictor_depth: int = 12
     mlp: str = "swiglu"  # or "gelu"
-    mlp_ratio: float = 4.0  # the encoder's; the predictor's is always 4
+    mlp_ratio: float = 4.0  # how much wider the encoder's MLPs are inside
     positions: str = "rope"  # or, for Meta's released weights, "sincos" and "rope-vjepa2"
     theta: float = 10_000.0  # RoPE's frequencies run from 1 down towards 1 / theta
     mask_tokens: int = 2  # one for each of a clip's masks
     init_std: float = 0.02
-    target: str = "latent"  # or "pixels", the baseline that turns V-JEPA into VideoMAE
+    target: str = "latent"  # or, for the baselines that predict pixels, "pixels" or "raw-pixels"
     patch: int = 16  # a token's side, in pixels
     resolution: int = 224  # the side, the length and the rate of the clips that it trains on
     frames: int = 16
     fps: float = 16 / 3
+    # Fingerprints are made from the repr, and those of older checkpoints must not change.
+    predictor_mlp_ratio: float = field(default=4.0, repr=False)
 
     @property
     def is_toy(self) -> bool:
@@ -64,8 +66,22 @@ class Config:
 
 def toy(name: str, width: int, depth: int, heads: int) -> Config:
     """A model for a laptop: 3 x 3 patches a frame. docs/toy.md gives the reason for each value."""
-    small = Config(name, width, depth, heads, heads, width, predictor_depth=depth + 1)
-    return replace(small, mlp="gelu", theta=10.0, init_std=0.08, patch=10, resolution=30)
+    return Config(
+        name,
+        width,
+        depth,
+        heads,
+        predictor_heads=heads,
+        predictor_width=width,
+        predictor_depth=depth + 1,
+        mlp="gelu",
+        mlp_ratio=2.0,
+        predictor_mlp_ratio=2.0,
+        theta=10.0,
+        init_std=0.08,
+        patch=10,
+        resolution=30,
+    )
 
 
 SIZES = {
@@ -119,6 +135,8 @@ class VJEPA(nn.Module):
     @torch.no_grad()  # with a gradient here, the easiest way down is one representation for all
     def targets(self, patches: Tensor, positions: Tensor) -> Tensor:
         """What the predictor should say of each token, given the whole clip."""
+        if self.config.target == "raw-pixels":
+            return patches
         if self.config.target == "pixels":  # as in VideoMAE: each colour of a patch, standardised
             pixels = patches.unflatten(-1, (-1, 3))
             std, mean = torch.std_mean(pixels, dim=-2, keepdim=True)
@@ -166,7 +184,13 @@ class Predictor(nn.Module):
         outputs = config.width if config.target == "latent" else config.patch_values
         self.embed = nn.Linear(config.width, width)
         self.mask_tokens = nn.Parameter(torch.zeros(config.mask_tokens, width))
-        self.body = Transformer(config, width, config.predictor_depth, config.predictor_heads, 4)
+        self.body = Transformer(
+            config,
+            width,
+            config.predictor_depth,
+            config.predictor_heads,
+            config.predictor_mlp_ratio,
+        )
         self.project = nn.Linear(width, outputs)
 
     def forward(

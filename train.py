@@ -44,6 +44,7 @@ class Recipe:
     batch: int = 3072  # clips in a step
     mask: str = "block"
     warmup: float = 12_000 / 90_000  # as a share of the steps
+    hold: float = 0.0  # the share of the steps, after the warm-up, that stay at the peak rate
     # The schedules are planned for more steps than are taken, because the cosine's last, tiny
     # rates would partly collapse the encoders (the paper's section 1.3).
     stretch: float = 1.25
@@ -54,19 +55,22 @@ class Recipe:
     final_decay: float = 0.4
     start_momentum: float = 0.998  # of the target encoder's exponential moving average (EMA)
     final_momentum: float = 1.0
-    muon: bool = False  # Muon in place of AdamW, for the matrices inside the blocks
+    muon: bool = False  # Muon in place of AdamW, for the matrices of the linear layers
 
 
 PAPER = Recipe()
 TOY = Recipe(  # for minutes on a CPU; docs/toy.md gives the reason for each value
-    steps=1500,
+    steps=2100,
     batch=24,
     mask="future",  # so unlike the paper's model, the toy trains on the task that it is tested on
     warmup=0.03,
-    peak_lr=7e-3,
-    final_decay=0.04,
-    start_momentum=0.99,
-    final_momentum=0.99,
+    hold=0.4,
+    stretch=1.0,
+    peak_lr=3e-3,
+    start_decay=0.08,
+    final_decay=0.08,
+    start_momentum=0.993,
+    final_momentum=0.993,
     muon=True,
 )
 
@@ -81,34 +85,39 @@ def schedule(recipe: Recipe, step: int) -> tuple[float, float, float]:
         return line(start, end, (1 - math.cos(math.pi * progress)) / 2)
 
     warmup = recipe.warmup * recipe.steps
+    descent = warmup + recipe.hold * recipe.steps  # where the rate begins to fall
     planned = recipe.stretch * recipe.steps
     if step < warmup:
         lr = line(recipe.start_lr, recipe.peak_lr, step / warmup)
+    elif step < descent:
+        lr = recipe.peak_lr
     else:
-        lr = cosine(recipe.peak_lr, recipe.final_lr, (step - warmup) / (planned - warmup))
+        lr = cosine(recipe.peak_lr, recipe.final_lr, (step - descent) / (planned - descent))
     decay = cosine(recipe.start_decay, recipe.final_decay, step / planned)
     # In the paper's recipe the target follows ever more slowly, from 0.998 to 0.9996.
     momentum = line(recipe.start_momentum, recipe.final_momentum, step / planned)
     return lr, decay, momentum
 
 
-def make_optimizers(net: model.VJEPA, recipe: Recipe) -> list[Optimizer]:
+def make_optimizers(net: model.VJEPA, recipe: Recipe, dtype: torch.dtype) -> list[Optimizer]:
     """AdamW, and for a toy Muon too. `train_step` sets their rates, from the schedule."""
     learned = {name: weight for name, weight in net.named_parameters() if weight.requires_grad}
     vectors = [weight for weight in learned.values() if weight.ndim == 1]
-    matrices = {name: weight for name, weight in learned.items() if weight.ndim == 2}
-    in_blocks = [weight for name, weight in matrices.items() if ".blocks." in name]
-    outside = [weight for name, weight in matrices.items() if ".blocks." not in name]
+    names = [name for name, weight in learned.items() if weight.ndim == 2]
+    names.sort(key=lambda name: ".blocks." in name)  # the order in which checkpoints hold them
+    matrices = [learned[name] for name in names]
 
-    # Matrices decay. Biases and the norms' scales do not.
-    groups = [
-        {"params": outside if recipe.muon else outside + in_blocks, "decays": True},
-        {"params": vectors, "decays": False},
-    ]
-    optimizers: list[Optimizer] = [torch.optim.AdamW(groups, fused=True)]
-    if recipe.muon:
-        optimizers.append(Muon(in_blocks, {"decays": True}))
-    return optimizers
+    def adamw(decaying: list[nn.Parameter]) -> Optimizer:
+        # Biases and the norms' scales do not decay.
+        groups = [{"params": decaying, "decays": True}, {"params": vectors, "decays": False}]
+        return torch.optim.AdamW(groups, fused=True)
+
+    if not recipe.muon:
+        return [adamw(matrices)]
+    # Muon is for matrices that map one vector to another, and the mask tokens are only a list.
+    mask_tokens = net.predictor.mask_tokens
+    linear = [matrix for matrix in matrices if matrix is not mask_tokens]
+    return [adamw([mask_tokens]), Muon(linear, dtype)]
 
 
 # --------------------------------------------------------------------------------------------------
@@ -208,7 +217,7 @@ def train(
     out: Path,
     keep_every: int | None = None,
 ) -> None:
-    optimizers = make_optimizers(net, recipe)
+    optimizers = make_optimizers(net, recipe, dtype)
     grid = net.config.grid(net.config.frames, net.config.resolution)
     path = out / checkpoint.NAME
 
@@ -304,31 +313,39 @@ def train(
 class Muon(Optimizer):
     """Momentum, with its singular values brought near 1: a matrix learns in all directions at once.
 
-    This is torch.optim.Muon in float32. That one is in bfloat16, which most laptops must emulate.
+    torch.optim.Muon always works in bfloat16, which most laptops must emulate. Ours uses `dtype`.
     """
+
+    def __init__(self, matrices: list[nn.Parameter], dtype: torch.dtype) -> None:
+        super().__init__(matrices, {"decays": True})
+        self.dtype = dtype
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
+        beta = 0.95  # how much of the gradients' running average each step keeps
         for weight in group["params"]:
             if not self.state[weight]:
                 self.state[weight]["average"] = torch.zeros_like(weight)
             average = self.state[weight]["average"]
-            average.lerp_(weight.grad, 0.05)
-            update = weight.grad.lerp(average, 0.95)  # Nesterov's look ahead
-            size = 0.2 * math.sqrt(max(weight.shape))  # that of AdamW's step, so they share a rate
+            average.lerp_(weight.grad, 1 - beta)
+            update = weight.grad.lerp(average, beta)  # Nesterov's look ahead
+            update = orthogonalise(update.to(self.dtype))
+            # This gives the update a root mean square of about 0.4, twice that of AdamW's.
+            scale = 0.4 * math.sqrt(max(weight.shape))
             weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.sub_(orthogonalise(update), alpha=group["lr"] * size)
+            weight.sub_(update, alpha=group["lr"] * scale)
 
 
 def orthogonalise(X: Tensor) -> Tensor:
-    """Newton-Schulz: each round takes a singular value s to a s + b s^3 + c s^5, nearer to 1."""
-    if X.shape[-2] > X.shape[-1]:  # a wide matrix has the smaller A
-        return orthogonalise(X.mT).mT
+    """The Newton-Schulz iteration, which brings a matrix's singular values roughly to 1."""
+    if X.shape[0] > X.shape[1]:  # a wide matrix has the smaller A
+        return orthogonalise(X.T.contiguous()).T
+    # Each round turns a singular value s into a s + b s^3 + c s^5, which lifts the small ones most.
     a, b, c = 3.4445, -4.775, 2.0315
     X = X / X.norm().clamp(min=1e-7)
-    for _ in range(5):
-        A = X @ X.mT
+    for _ in range(3):  # five rounds are usual, and three are enough for the toy
+        A = X @ X.T
         X = a * X + (b * A + c * A @ A) @ X
     return X
 
@@ -427,7 +444,7 @@ def parse() -> argparse.Namespace:
     add("--fps", type=cli.positive, help="frames taken from each second of a video file")
     add = parser.add_argument_group("the paper's ablations").add_argument
     add("--mask", choices=masks.KINDS, help="default: block, or future for a toy")
-    add("--target", choices=["latent", "pixels"], help="what is predicted (default: latent)")
+    add("--target", choices=["latent", "pixels", "raw-pixels"], help="default: latent")
     add("--video-fraction", type=float, default=1.0, help="use this share of the videos")
     add("--frame-fraction", type=float, default=1.0, help="use this share of each, its middle")
     add("--clips", type=cli.whole(1, 10**6), help="use only this many clips of the toy world")

@@ -20,6 +20,7 @@ Checkpoint = dict[str, Any]
 FORMAT = 1
 NAME = "checkpoint.pt"
 TOY = Path("runs/toy", NAME)
+UNSTATED = {"hold": 0.0, "predictor_mlp_ratio": 4.0}  # settings that version 0.1 did not record
 HOW_TO_GET_ONE = "train one with train.py, or convert released weights with extras.convert"
 
 
@@ -75,7 +76,7 @@ def resume(path: Path, settings: dict[str, Any], flag: str = "--out") -> Checkpo
     checkpoint = read(path)
     if "settings" not in checkpoint:
         raise BadInput(f"{path}: holds weights that are no run of ours; use another {flag}")
-    if changed := files.differences(checkpoint["settings"], settings):
+    if changed := files.differences(UNSTATED | checkpoint["settings"], settings):
         raise BadInput(f"{path}: holds another run ({changed}); undo that, or use another {flag}")
     return checkpoint
 

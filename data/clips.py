@@ -19,7 +19,7 @@ from torch import Tensor
 from common.cli import BadInput, counted
 from data import episodes, find, toy, video_clips
 
-WORLDS, FILES, MASKS, SUBSET = range(4)  # each use of chance has a random stream of its own
+WORLDS, FILES, MASKS, SUBSET, NOISE = range(5)  # each use of chance has a random stream of its own
 TRIES = 1000  # unusable files in a row, before giving up
 SAMPLED = 100  # files whose content a run remembers
 
@@ -52,7 +52,11 @@ class Toy:
             worlds = self.worlds[rng.integers(self.limit, size=self.shape.group)]
         else:
             worlds = toy.draw(rng, self.shape.group)
-        return toy.render(toy.simulate(worlds[rows], self.shape.frames), self.shape.resolution)
+        videos = toy.render(toy.simulate(worlds[rows], self.shape.frames), self.shape.resolution)
+        for video, row in zip(videos, range(rows.start, rows.stop)):
+            rng = default_rng([NOISE, *key, row])  # the same noise, however the batch is split
+            video[:] = toy.add_noise(video, rng.uniform(0, toy.MAX_NOISE), rng)
+        return videos
 
 
 class Episodes:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from common.cli import BadInput
-from data import toy, video
+from data import toy_events, video
 from data.episodes import Episode
 
 T = TypeVar("T")
@@ -130,18 +130,22 @@ class ImageFolder(Video):
 @dataclass(eq=False)
 class ToyVideo(Video):
     bodies: np.ndarray  # (frames, 9)
+    noise: float
+    seed: int
 
-    def render(self, resolution: int) -> np.ndarray:
-        return toy.render(self.bodies[None], resolution)[0].numpy()
+    def film(self, resolution: int) -> np.ndarray:
+        name = self.label["video"]  # which gives every video noise of its own
+        return toy_events.film(self.bodies, resolution, self.noise, self.seed, name).numpy()
 
     def pictures(self, protocol: Protocol) -> Iterator[Timed]:
-        return protocol.kept(enumerate(self.render(protocol.resolution)))
+        return protocol.kept(enumerate(self.film(protocol.resolution)))
 
     def chunks(self) -> Iterator[bytes]:
         yield self.bodies.tobytes()
+        yield repr([self.noise, self.seed]).encode()
 
     def stills(self, times: Iterable[float]) -> list[np.ndarray]:
-        return list(self.render(160)[[round(time) for time in times]])
+        return list(self.film(120)[[round(time) for time in times]])
 
 
 @dataclass(eq=False)

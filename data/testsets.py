@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.random import default_rng
 
 from common import distributed, files
 from common.cli import BadInput, Parser, whole
-from data import download, episodes, find, own, toy
+from data import download, episodes, find, own, toy_events
 from data.benchmarks import BENCHMARKS, SHORT, Benchmark
 from data.footage import ArrayVideo, EpisodeVideo, Protocol, ToyVideo, Video, labelled
 
 # Training draws from none of these seeds. Tune on toy-dev, and report on toy.
 TOYS = {"toy": 1001, "toy-dev": 1002}
 TOY_SCENES = 50  # for each property and condition, so 100 pairs
+TOY_NOISE = 0.5  # the level at which results are reported
 PROTOCOL = ("skip", "window", "stride", "contexts", "resolution")
-FLAGS = ("data", "root", "scenes", *PROTOCOL)
+FLAGS = ("data", "root", "scenes", "noise", *PROTOCOL)
 
 
 def add_flags(parser: Parser, windows: bool = True) -> None:
@@ -29,6 +29,7 @@ def add_flags(parser: Parser, windows: bool = True) -> None:
     add("--data", nargs="+", default=["toy"], help=f"{names}; or your own videos, or pairs")
     add("--root", type=Path, help="where the benchmark lies (default: downloads/NAME)")
     add("--scenes", type=whole(1), help="score only this many, taken from all groups in turn")
+    add("--noise", type=float, help=f"the toy test's camera noise, 0 to 3 (default: {TOY_NOISE})")
     add = parser.add_argument_group(
         "the protocol (default: the paper's, for that data)"
     ).add_argument
@@ -47,6 +48,7 @@ class TestSet:
     data: str | PathLike[str] | Sequence[str | PathLike[str]] = "toy"
     root: str | PathLike[str] | None = None
     scenes: int | None = None
+    noise: float | None = None
     skip: int | None = None
     window: int | None = None
     stride: int | None = None
@@ -70,6 +72,9 @@ class TestSet:
             raise BadInput(f"{' '.join(self.words)}: episodes are scored on their own")
         if self.root and self.name not in BENCHMARKS:
             raise BadInput("--root says where a benchmark lies; pass your own videos to --data")
+        if self.noise is not None and not (self.is_toy and 0 <= self.noise <= 3):
+            raise BadInput("--noise is for the toy test alone, and runs from 0 to 3")
+        self.noise_level = TOY_NOISE if self.noise is None else float(self.noise)
         for flag in ("scenes", *PROTOCOL):
             value = getattr(self, flag)
             if value is not None and np.min(value) < 1:
@@ -78,7 +83,7 @@ class TestSet:
     @property
     def settings(self) -> dict[str, Any]:
         """What a scores file records of the data."""
-        return {"data": self.name}
+        return {"data": self.name} | ({"noise": self.noise_level} if self.is_toy else {})
 
     def protocol(self, resolution: int, fps: float, patch: int = 1) -> Protocol:
         """The protocol for a model of this resolution, frame rate and size of patch."""
@@ -113,7 +118,7 @@ class TestSet:
         name = str(self.name)
         found: Sequence[Video]
         if self.is_toy:
-            found = list(toy_test(TOYS[name]))
+            found = list(toy_test(TOYS[name], self.noise_level))
             pairs = len(found) // 2
         else:
             root = Path(self.root) if self.root else None
@@ -138,7 +143,7 @@ class TestSet:
             found = [name for path in self.paths if path.exists() for name in find.videos(path)]
             content = own.single(Path(found[0])).checksum if len(found) == 1 else None
             words = [files.unique_stem(first, self.words, {"content": content})]
-        for flag in (*PROTOCOL, "scenes"):
+        for flag in (*PROTOCOL, "scenes", "noise"):
             if getattr(self, flag) is not None:
                 words.append(flag + "_".join(map(str, np.ravel(getattr(self, flag)))))
         return "-".join([*words, *filter(None, more)]) + ".jsonl"
@@ -205,16 +210,16 @@ def episode_videos(path: Path, shortest: int, count: int | None) -> list[Episode
     return made
 
 
-def toy_test(seed: int) -> Iterator[ToyVideo]:
-    for i, (law, occluded) in enumerate(toy.CONDITIONS):
+def toy_test(seed: int, noise: float) -> Iterator[ToyVideo]:
+    for law, occluded in toy_events.CONDITIONS:
         tag = "occluded" if occluded else "visible"
-        scenes = toy.quadruplets(default_rng([seed, i]), TOY_SCENES, law, occluded)
-        for number, four in enumerate(scenes):
+        for number, four in enumerate(toy_events.quadruplets(seed, TOY_SCENES, law, occluded)):
             scene = f"{law}/{tag}/{number:02}"
-            for name, bodies in zip(("A", "AB", "B", "BA"), four):
-                pair, possible = f"{scene}/{name[0]}", len(name) == 1
+            for name, bodies in zip(toy_events.VIDEOS, four):
+                pair = f"{scene}/{name[0]}"
+                possible = name in ("A", "B")
                 label = labelled(f"{scene}/{name}", scene, pair, possible, law, law, tags=[tag])
-                yield ToyVideo(label, bodies)
+                yield ToyVideo(label, bodies, noise, seed)
 
 
 def benchmark_folder(name: str, given: Path | None) -> Path | None:

@@ -3,7 +3,10 @@
 A world is an array of bodies: four objects, three shelves, a wall and a screen. The screen hides
 objects and does not touch them. Lengths are in 32nds of the frame, with y down, and time in frames.
 
-    video = render(simulate(draw(rng, 8), frames=16), resolution=64)    # (8, 16, 64, 64, 3)
+    worlds = draw(rng, 8)                         # (8, 9) bodies
+    history = simulate(worlds, frames=16)         # (8, 16, 9) bodies
+    videos = render(history, resolution=64)       # (8, 16, 64, 64, 3) pixels
+    filmed = add_noise(videos[0], 1.0, rng)       # (16, 64, 64, 3), as a poor camera sees it
 """
 
 import numpy as np
@@ -13,47 +16,143 @@ from torch import Tensor
 
 # A centre, a velocity, half a width and height, and for objects a shape and a hue.
 BODY = np.dtype([(name, "f4") for name in ("x", "y", "vx", "vy", "w", "h", "shape", "hue")])
-OBJECTS, SHELVES, WALL, SCREEN = slice(0, 4), slice(4, 7), 7, 8
-SOLIDS, SCENERY = slice(0, 8), slice(4, 8)
+
+# Where each body is in a world.
+OBJECTS = slice(0, 4)
+SHELVES = slice(4, 7)
+WALL = 7
+SCREEN = 8
+SCENERY = slice(4, 8)  # the shelves and the wall
+SOLIDS = slice(0, 8)  # all but the screen
+ITSELF = np.eye(4, 8, dtype=bool)  # in a table of objects against solids
+
 SIDE = 32.0
-LEVELS = np.array([10.0, 20.5, 31.0])  # the top of each shelf; the last is the floor
+LEVELS = np.array([10.0, 20.5, 31.0])  # the top of each shelf
+FLOOR = 2  # the lowest level
 GRAVITY = 0.4
+SLOWEST, FASTEST = 1.3, 1.9  # of an object that slides
 DIAMOND, BALL, SQUARE = 1.0, 2.0, 8.0  # the p of |x|^p + |y|^p <= 1
-LONG, AWAY = 100.0, 1000.0  # half a shelf's length, and the x of a body that takes no part
+LONG = 100.0  # half a shelf's length
+AWAY = 1000.0  # the x of a body that takes no part
+
+MAX_NOISE = 1.2  # each training clip has a strength of noise from 0 to this
+
+
+# --------------------------------------------------------------------------------------------------
+# How a world begins
 
 
 def draw(rng: Generator, count: int) -> np.ndarray:
-    """The first moment of `count` random worlds, as (count, 9) bodies."""
-    world = np.zeros((count, 9), BODY)
-    objects, shelves, wall, screen = (world[:, part] for part in (OBJECTS, SHELVES, WALL, SCREEN))
-    each = objects.shape
+    """The first moment of `count` random worlds to train on, as (count, 9) bodies."""
+    outdoors = rng.random((count, 1)) < 0.3
+    world = np.where(outdoors, open_sky(rng, count), shelved(rng, count))
 
-    def sometimes(chance: float, x: np.ndarray) -> np.ndarray:
-        return np.where(rng.random(x.shape) < chance, x, AWAY)
-
-    shelves["x"], shelves["y"], shelves["w"], shelves["h"] = SIDE / 2, LEVELS + 0.5, LONG, 0.5
-    ending = rng.uniform(8, 24, (count, 2)) + rng.choice([-LONG, LONG], (count, 2))
-    shelves["x"][:, :2] = np.where(rng.random((count, 2)) < 0.4, SIDE / 2, sometimes(0.6, ending))
-    wall["x"], wall["w"], wall["h"] = sometimes(0.7, rng.uniform(6, 26, count)), 1, 4.75
-    wall["y"] = rng.choice(LEVELS, count) - wall["h"]
-    screen["x"], screen["w"], screen["h"] = sometimes(0.5, rng.uniform(12, 20, count)), 6, LONG
-
-    objects["w"] = objects["h"] = rng.uniform(3.5, 4, each)
-    objects["shape"], objects["hue"] = rng.choice([DIAMOND, BALL, SQUARE], each), rng.random(each)
-    speed = rng.choice([-1, 0, 1], each, p=[0.425, 0.15, 0.425]) * rng.uniform(1.3, 1.9, each)
-    objects["vx"], objects["x"] = speed, sometimes(0.9, rng.uniform(6, 26, each) - 7 * speed)
-    level = np.column_stack([np.tile([0, 1, 2], (count, 1)), rng.integers(3, size=count)])
-    objects["y"] = LEVELS[level] - objects["h"]
-    objects["y"][:, 0] -= (rng.random(count) < 0.5) * rng.uniform(0, 10, count)  # dropped
-
-    crowded = overlap(world[:, SOLIDS], "x", "w") & overlap(world[:, SOLIDS], "y", "h")
-    crowded[:, :, OBJECTS] &= np.tri(4, dtype=bool)  # of two objects in one place, the first stays
-    objects["x"][crowded.any(-1)] = AWAY
+    # An object that starts inside something is taken out. Of two objects, the first stays.
+    solids = world[:, SOLIDS]
+    inside = overlap(solids, "x", "w") & overlap(solids, "y", "h")  # (count, 4, 8)
+    inside[:, :, OBJECTS] &= np.tri(4, dtype=bool)
+    world["x"][:, OBJECTS][inside.any(axis=-1)] = AWAY
     return world
 
 
+def bare(rng: Generator, count: int) -> np.ndarray:
+    """Worlds with whole shelves. The wall, the screen and four random objects are still away."""
+    world = np.zeros((count, 9), BODY)
+    world["x"] = AWAY
+
+    objects = world[:, OBJECTS]  # a view: to change it is to change the world
+    objects["w"] = objects["h"] = rng.uniform(3.5, 4, objects.shape)
+    objects["shape"] = rng.choice([DIAMOND, BALL, SQUARE], objects.shape)
+    objects["hue"] = rng.random(objects.shape)
+
+    shelves, wall, screen = world[:, SHELVES], world[:, WALL], world[:, SCREEN]
+    shelves["x"], shelves["y"] = SIDE / 2, LEVELS + 0.5
+    shelves["w"], shelves["h"] = LONG, 0.5
+    wall["w"], wall["h"] = 1, 4.75
+    screen["w"], screen["h"] = 6, LONG
+    return world
+
+
+def shelved(rng: Generator, count: int) -> np.ndarray:
+    """An object on each level, most of them heading for an edge, a wall or another object.
+
+    Placed at random, things would seldom meet in view and late enough in a clip to be predicted.
+    So each object reaches a `spot` at a `time`, and what it meets is put there.
+    """
+    world = bare(rng, count)
+    objects, fourth, shelves = world[:, :3], world[:, 3], world[:, SHELVES]
+    wall, screen = world[:, WALL], world[:, SCREEN]
+    each, rows = objects.shape, np.arange(count)
+
+    spot = rng.uniform(10, 22, each)
+    time = rng.uniform(3, 12, each)
+    way = rng.choice([-1, 1], each)  # to the left, or to the right
+    objects["vx"] = way * speeds(rng, each, resting=0.1)
+    objects["x"] = sometimes(rng, 0.92, spot - time * objects["vx"])
+    objects["y"] = LEVELS - objects["h"]
+    dropped = rng.random(count) < 0.1
+    objects["y"][:, 0] -= dropped * rng.uniform(0, 10, count)
+    front = spot + way * objects["w"]
+    back = spot - way * objects["w"]
+
+    # One level may have a wall in the way.
+    walled = rng.integers(3, size=count)
+    wall["x"] = sometimes(rng, 0.5, front[rows, walled] + way[rows, walled] * wall["w"])
+    wall["y"] = LEVELS[walled] - wall["h"]
+
+    # Another may have the fourth object, which most often waits to be hit.
+    shared = (walled + rng.integers(1, 3, count)) % 3
+    meeting = front[rows, shared] + way[rows, shared] * fourth["w"]
+    fourth["vx"] = rng.choice([-1, 1], count) * speeds(rng, count, resting=0.7)
+    fourth["x"] = sometimes(rng, 0.5, meeting - time[rows, shared] * fourth["vx"])
+    fourth["y"] = LEVELS[shared] - fourth["h"]
+
+    # Most other shelves end at the spot, and a few are missing. The floor is always whole.
+    whole = rng.random(each) < 0.2
+    whole[rows, walled] |= wall["x"] != AWAY
+    whole[rows, shared] |= fourth["x"] != AWAY
+    whole[:, FLOOR] = True
+    shelves["x"] = np.where(whole, SIDE / 2, sometimes(rng, 0.9, back - way * LONG))
+
+    screen["x"] = sometimes(rng, 0.8, rng.uniform(12, 20, count))
+    return world
+
+
+def open_sky(rng: Generator, count: int) -> np.ndarray:
+    """Only a floor, for long falls. One object flies through the air, and another slides below."""
+    world = bare(rng, count)
+    world["x"][:, SHELVES][:, :FLOOR] = AWAY
+    flying, sliding = world[:, 0], world[:, 1]
+    for thing in (flying, sliding):
+        thing["vx"] = rng.choice([-1, 1], count) * speeds(rng, count, resting=0.1)
+        thing["y"] = LEVELS[FLOOR] - thing["h"]
+    flying["x"] = rng.uniform(12, 20, count) - 9 * flying["vx"]  # in view in mid-clip
+    passing = rng.uniform(10, 22, count) - rng.uniform(3, 12, count) * sliding["vx"]
+    sliding["x"] = sometimes(rng, 0.92, passing)
+
+    # It is tossed up from the floor, or more often dropped from above the picture.
+    tossed = rng.random(count) < 0.3
+    flying["vy"] = np.where(tossed, -rng.uniform(3.3, 4.5, count), 0)
+    flying["y"] = np.where(tossed, flying["y"], rng.uniform(-15, 0, count))
+    return world
+
+
+def sometimes(rng: Generator, chance: float, x: np.ndarray) -> np.ndarray:
+    """Put each body at its `x` with this chance, and otherwise leave it out of the world."""
+    return np.where(rng.random(x.shape) < chance, x, AWAY)
+
+
+def speeds(rng: Generator, shape: int | tuple[int, ...], resting: float) -> np.ndarray:
+    """Random speeds to slide at. `resting` is the chance of a speed of 0."""
+    return np.where(rng.random(shape) < resting, 0, rng.uniform(SLOWEST, FASTEST, shape))
+
+
+# --------------------------------------------------------------------------------------------------
+# The laws of physics
+
+
 def simulate(world: np.ndarray, frames: int) -> np.ndarray:
-    """The laws of physics. Gives the true state of every body in every frame: (count, frames, 9)."""
+    """The true state of every body in every frame: (count, frames, 9)."""
     world = world.copy()
     history = np.empty((len(world), frames, 9), BODY)
     for frame in range(frames):
@@ -64,42 +163,58 @@ def simulate(world: np.ndarray, frames: int) -> np.ndarray:
 
 
 def slide(solids: np.ndarray) -> None:
-    """Objects keep their speed until they meet. Two objects swap velocities; a wall sends one back."""
-    all_x, all_vx, objects = solids["x"], solids["vx"], solids[:, OBJECTS]
+    """Objects keep their speed until they meet. Two swap velocities; a wall sends one back."""
+    objects = solids[:, OBJECTS]
     x, vx = objects["x"].copy(), objects["vx"].copy()
-    level = overlap(solids, "y", "h")
-    closing = (vx[..., None] - all_vx[:, None]) * np.sign(all_x[:, None] - x[..., None])
-    when = np.where(
-        level & (closing > 0), gaps(solids, "x", "w") / np.maximum(closing, 1e-6), np.inf
-    )
-    other, before = (
-        when.argmin(-1),
-        when.min(-1).clip(0, 1),
-    )  # the share of this frame before they touch
-    bounced = np.where(other < 4, np.take_along_axis(all_vx, other, 1), -vx)
+
+    # When would each object touch each solid? These are all (count, 4, 8).
+    same_height = overlap(solids, "y", "h")
+    towards = np.sign(solids["x"][:, None] - x[..., None])
+    closing_speed = towards * (vx[..., None] - solids["vx"][:, None])
+    when = gaps(solids, "x", "w") / np.maximum(closing_speed, 1e-6)
+    when = np.where(same_height & (closing_speed > 0), when, np.inf)
+
+    # Each moves at its old speed until its first touch, and at its new one for the rest.
+    other = when.argmin(axis=-1)
+    before = when.min(axis=-1).clip(0, 1)  # as a share of this frame
+    others_vx = np.take_along_axis(solids["vx"], other, axis=1)
+    bounced = np.where(other < OBJECTS.stop, others_vx, -vx)
     objects["vx"] = np.where(before < 1, bounced, vx)
     objects["x"] += before * vx + (1 - before) * objects["vx"]
-    for _ in range(3):  # where three things meet at once, those that would overlap wait a frame
-        objects["x"] = np.where((level & overlap(solids, "x", "w")).any(-1), x, objects["x"])
+
+    # Where three things meet at once, those that would overlap wait a frame, which may in turn
+    # block the next.
+    for _ in range(3):
+        blocked = (same_height & overlap(solids, "x", "w")).any(axis=-1)
+        if not blocked.any():
+            break
+        objects["x"] = np.where(blocked, x, objects["x"])
 
 
 def fall(solids: np.ndarray) -> None:
-    """Objects gather speed until they rest on something."""
+    """Objects gather speed until they rest on something. None is ever tossed at a ceiling."""
     objects = solids[:, OBJECTS]
-    below = (solids["y"][:, None] > objects["y"][..., None]) & overlap(solids, "x", "w")
-    room = np.where(below, gaps(solids, "y", "h"), np.inf).min(-1).clip(0)
+    lower = solids["y"][:, None] > objects["y"][..., None]  # (count, 4, 8)
+    beneath = lower & overlap(solids, "x", "w")
+    room = np.where(beneath, gaps(solids, "y", "h"), np.inf).min(axis=-1).clip(0)
     objects["vy"] = np.minimum(objects["vy"] + GRAVITY, room)
     objects["y"] += objects["vy"]
 
 
 def gaps(solids: np.ndarray, centre: str, half: str) -> np.ndarray:
     """The room between each object's box and each solid's, along one axis: (count, 4, 8)."""
-    c, h = solids[centre], solids[half]
-    return np.abs(c[:, None] - c[:, OBJECTS, None]) - h[:, None] - h[:, OBJECTS, None]
+    centres, halves = solids[centre], solids[half]
+    distance = np.abs(centres[:, None] - centres[:, OBJECTS, None])
+    return distance - halves[:, None] - halves[:, OBJECTS, None]
 
 
 def overlap(solids: np.ndarray, centre: str, half: str) -> np.ndarray:
-    return (gaps(solids, centre, half) < -0.01) & ~np.eye(4, 8, dtype=bool)
+    """Whether each object's box overlaps each other solid's, along one axis: (count, 4, 8)."""
+    return (gaps(solids, centre, half) < -0.01) & ~ITSELF
+
+
+# --------------------------------------------------------------------------------------------------
+# The camera
 
 
 def render(history: np.ndarray, resolution: int) -> Tensor:
@@ -110,111 +225,74 @@ def render(history: np.ndarray, resolution: int) -> Tensor:
     def fields(bodies: np.ndarray, *names: str) -> list[Tensor]:
         return [torch.from_numpy(bodies[name].copy())[..., None] for name in names]
 
-    # An object covers each pixel by a share that falls from 1 to 0 across its outline.
+    # An object covers each pixel by a share that falls from 1 to 0 across its outline, which is
+    # where |x|^p + |y|^p = 1. The slope makes that fall one pixel wide.
     x, y, radius, p, hue = fields(history[:, :, OBJECTS], "x", "y", "w", "shape", "hue")
     slope = radius / (p * pixel)
-    across, down = (
-        slope * ((centres - c).abs() / radius) ** p for c in (x, y)
-    )  # (count, frames, 4, side)
-    cover = ((slope + 0.5 - down)[..., None] - across[..., None, :]).clamp_(0, 1).flatten(-2)
+    across = slope * ((centres - x).abs() / radius) ** p  # (count, frames, 4, resolution)
+    down = slope * ((centres - y).abs() / radius) ** p
+    cover = (slope + 0.5 - down)[..., None] - across[..., None, :]
+    cover = cover.clamp_(0, 1).flatten(-2)  # (count, frames, 4, pixels)
     colour = 120 + 110 * torch.cos(2 * torch.pi * (hue - torch.arange(3) / 3))
     video = colour.mT @ cover  # (count, frames, 3, pixels)
 
-    # The rest are boxes that stand still. The screen is before the objects, and behind the scenery.
+    # The rest are boxes that stand still, so they are drawn once for all frames.
     x, y, w, h = fields(history[:, :1], "x", "y", "w", "h")
-    across, down = (
-        ((half - (centres - c).abs()) / pixel + 0.5).clamp(0, 1) for c, half in [(x, w), (y, h)]
-    )
-    boxes = (down[..., None] * across[..., None, :]).flatten(-2)
-    screen, scenery = boxes[:, :, [SCREEN]], boxes[:, :, SCENERY].amax(2, keepdim=True)
+    across = ((w - (centres - x).abs()) / pixel + 0.5).clamp(0, 1)
+    down = ((h - (centres - y).abs()) / pixel + 0.5).clamp(0, 1)
+    boxes = (down[..., None] * across[..., None, :]).flatten(-2)  # (count, 1, 9, pixels)
+    screen = boxes[:, :, [SCREEN]]
+    scenery = boxes[:, :, SCENERY].amax(dim=2, keepdim=True)
+
+    # The screen is in front of the objects, and behind the scenery.
     dark, grey, light = torch.tensor([[16.0, 18, 25], [72, 78, 96], [190, 190, 200]])[..., None]
-    video.mul_((1 - screen) * (1 - scenery)).add_(
-        dark.lerp(grey, screen).lerp(light, scenery) + 0.5
-    )
-    return torch.stack(video.clamp_(max=255).byte().unbind(2), dim=-1).unflatten(
-        2, (resolution, resolution)
-    )
+    backdrop = dark.lerp(grey, screen).lerp(light, scenery)
+    video *= (1 - screen) * (1 - scenery)
+    video += backdrop + 0.5  # the half makes byte() round to the nearest
+    red, green, blue = video.clamp_(max=255).byte().unbind(dim=2)
+    return torch.stack([red, green, blue], dim=-1).unflatten(2, (resolution, resolution))
+
+
+def add_noise(video: Tensor, strength: float, rng: Generator) -> Tensor:
+    """A (T, H, W, 3) uint8 video as a poor camera films it. A strength of 0 changes nothing.
+
+    All of the noise is new in every frame, so no model can predict it. One that predicts pixels
+    is charged for it all the same. One that predicts latents can learn to leave it out.
+    """
+    frames, side, _, _ = video.shape
+    clean = video.numpy().reshape(frames, side, side * 3)  # each row is r, g, b, r, g, b ...
+
+    # Flicker: the whole frame is brighter or darker.
+    flicker = np.exp(0.1 * strength * rng.standard_normal((frames, 1, 1), np.float32))
+
+    # Haze: a grey for each point of a 3 x 3 grid, blended linearly into the pixels between.
+    greys = 55 + 40 * rng.standard_normal((frames, 3, 3), np.float32)
+    distance = np.abs(np.linspace(0, 2, side)[:, None] - np.arange(3))  # of a pixel from a point
+    blend = np.maximum(1 - distance, 0).astype(np.float32)  # (side, 3)
+    haze = blend @ greys @ blend.T.repeat(3, axis=1)
+
+    # Grain: each colour of each pixel is off by up to 16. Whole bytes are the fastest to draw.
+    grain = rng.integers(-128, 128, clean.shape, np.int8) // 8
+
+    contrast = 1 - 0.3 * strength  # leaves room for the haze below white
+    noisy = flicker * contrast * clean + strength * (haze + grain)
+    return torch.from_numpy(noisy.round().clip(0, 255).astype(np.uint8).reshape(video.shape))
 
 
 def lone_objects(
     clips: range, frames: int, resolution: int
 ) -> tuple[Tensor, dict[str, np.ndarray]]:
-    """Clips for a probe, with one object each, and its state in every frame: NaN when out of the picture."""
+    """Clips for a probe, with one object each, and its state in every frame: NaN out of view."""
     world = draw(np.random.default_rng([1003, clips.start]), len(clips))
     world["x"][:, 1:4] = AWAY
     history = simulate(world, frames)
-    hero = history[:, :, 0].ravel()
-    inside = np.where((np.abs(hero["x"] - SIDE / 2) < SIDE / 2) & (hero["y"] > 0), 1, np.nan)[
-        :, None
-    ]
+
+    thing = history[:, :, 0].ravel()
+    in_view = (thing["x"] > 0) & (thing["x"] < SIDE) & (thing["y"] > 0)
+    known = np.where(in_view, 1, np.nan)[:, None]
     truth = {
-        "position": np.c_[hero["x"], hero["y"]] * inside,
-        "velocity": np.c_[hero["vx"], hero["vy"]] * inside,
+        "position": known * np.column_stack([thing["x"], thing["y"]]),
+        "velocity": known * np.column_stack([thing["vx"], thing["vy"]]),
+        "episode": np.repeat(clips, frames),
     }
-    return render(history, resolution), truth | {"episode": np.repeat(clips, frames)}
-
-
-# The test: each property in plain view, and behind the screen too if the whole event can happen there.
-HIDEABLE = ["permanence", "continuity", "shape", "colour", "inertia", "solidity"]
-CONDITIONS = [(law, occluded) for law in HIDEABLE for occluded in (False, True)]
-CONDITIONS += [("gravity", False), ("support", False), ("collision", False)]
-FRAMES, CUT = 20, 10  # a test video's length, and its first frame after the splice
-
-
-def quadruplets(rng: Generator, count: int, law: str, occluded: bool) -> np.ndarray:
-    """Scenes in IntPhys's manner, as (count, 4, FRAMES, 9) bodies: videos A, AB, B and BA.
-
-    A and B are possible, and differ in one thing. In AB the objects begin as in A and end as in B,
-    which is impossible, and BA is the reverse. So both sides hold the same looks and the same moves.
-    """
-    a, b = (simulate(world, FRAMES) for world in two_worlds(rng, count, law, occluded))
-    ab, ba = a.copy(), b.copy()
-    ab[:, CUT:, OBJECTS], ba[:, CUT:, OBJECTS] = b[:, CUT:, OBJECTS], a[:, CUT:, OBJECTS]
-    return np.stack([a, ab, b, ba], axis=1)
-
-
-def two_worlds(rng: Generator, count: int, law: str, occluded: bool) -> np.ndarray:
-    """Worlds A and B, as (2, count, 9). Object 3 is the hero, and reaches `spot` at the splice."""
-    worlds = np.stack([draw(rng, count)] * 2)
-    A, B, scenes, time = 0, 1, np.arange(count), CUT - 0.5
-    hero, wall, shelves = worlds[..., 3], worlds[..., WALL], worlds[..., SHELVES]
-    spot, way = rng.uniform(14, 18, count), rng.choice([-1, 1], count)
-    level = rng.integers(*{"gravity": (1, 2), "support": (0, 2)}.get(law, (0, 3)), count)
-    radius = hero["w"][A]
-
-    # Set the stage: whole shelves, no wall, and a bystander on each level but the hero's.
-    shelves["x"], wall["x"] = SIDE / 2, AWAY
-    worlds["x"][..., SCREEN] = spot if occluded else AWAY
-    worlds["x"][:, scenes, level] = AWAY
-    hero["vx"], hero["y"] = way * rng.uniform(1.3, 1.9, count), LEVELS[level] - radius
-    hero["x"] = spot - hero["vx"] * time
-
-    match law:
-        case "permanence":  # there, or not
-            hero["x"][B] = AWAY
-        case "continuity":  # on one level, or another
-            other = (level + rng.integers(1, 3, count)) % 3
-            hero["y"][B], worlds["x"][:, scenes, other] = LEVELS[other] - radius, AWAY
-        case "shape":
-            hero["shape"][A], hero["shape"][B] = SQUARE, DIAMOND
-        case "colour":
-            hero["hue"][B] += 0.5
-        case (
-            "inertia"
-        ):  # slowly from one side, or fast from the other: mirror images would help --copy
-            hero["vx"] = way * np.array([[1.3], [-1.9]])
-            hero["x"] = spot - hero["vx"] * time
-        case "gravity":  # dropped onto a shelf, or where there is none
-            hero["y"] -= GRAVITY * time * (time + 1) / 2
-            shelves["x"][..., 0] = shelves["x"][B, :, 1] = worlds["x"][..., :3] = AWAY
-        case "support":  # the shelf goes on, or it ends
-            shelves["x"][B, scenes, level] = spot - way * (radius + LONG)
-            worlds["x"][:, scenes, level + 1] = AWAY
-        case "solidity":  # a wall in the way, or none
-            wall["x"][A], wall["y"] = spot + way * (radius + 1), LEVELS[level] - wall["h"]
-        case "collision":  # it knocks a resting object away, or the two rest side by side
-            worlds["x"][:, scenes, level] = spot + way * (radius + worlds["w"][A, scenes, level])
-            worlds["y"][:, scenes, level] = LEVELS[level] - worlds["h"][A, scenes, level]
-            worlds["vx"][:, scenes, level] = 0
-            hero["x"][B], hero["vx"][B] = spot, 0
-    return worlds
+    return render(history, resolution), truth

@@ -116,7 +116,7 @@ def training(who: str, args: argparse.Namespace, device: torch.device) -> Job:
         return lambda turn: (step(*batch(turn)), args.batch)
     net = load_counted(args.folder).to(device)
     train.compile_blocks(net)
-    optimizers = train.make_optimizers(net, train.PAPER)
+    optimizers = train.make_optimizers(net, train.PAPER, dtype)
 
     def ours(turn: int) -> tuple[Tensor, int]:
         loss, _ = train.train_step(net, optimizers, [batch(turn)], 1, train.PAPER, 0, dtype)

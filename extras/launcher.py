@@ -6,7 +6,7 @@ import sys
 from common import cli
 
 STAGES = ["train", "surprise", "probe", "stats"]
-EXTRAS = ["convert", "figures", "lewm", "record", "videomae", "mllm", "bench"]
+EXTRAS = ["convert", "figures", "show", "lewm", "record", "videomae", "mllm", "bench"]
 
 
 def main() -> None:

@@ -10,7 +10,6 @@ import torch
 from conftest import ROOT, read_lines
 
 import model
-import train
 from extras import training_figures
 
 FROZEN = ROOT / "tests/frozen"
@@ -40,25 +39,26 @@ def test_checkpoints_give_their_surprise_under_their_fingerprint(scored, name):
     assert line["settings"]["weights"] == then["weights"]
 
 
-@pytest.mark.parametrize("name, whole", [("unfinished", "finished"), ("muon", "muon-whole")])
-def test_a_stopped_run_ends_as_it_would_have(command, scored, monkeypatch, name, whole):
-    saved = torch.load(f"{name}/checkpoint.pt")
-    size = saved["config"]["name"]
-    monkeypatch.setitem(model.SIZES, size, model.Config(**saved["config"]))
-    if size == "toy":  # a run resumes only under the recipe that it began with
-        recipe = {k: v for k, v in saved["settings"].items() if hasattr(train.TOY, k)}
-        monkeypatch.setattr(train, "TOY", train.Recipe(**recipe))
-    flags = ["--data", "videos", "--batch", "2", "--steps", "4", "--workers", "0"]
-    monkeypatch.setattr(
-        "sys.argv", ["", "--size", size, *flags, "--dtype", "float32", "--out", name]
+RUN = ["--data", "videos", "--batch", 2, "--steps", 4, "--workers", 0, "--dtype", "float32"]
+
+
+def test_a_stopped_run_ends_as_it_would_have(command, scored, monkeypatch):
+    monkeypatch.setitem(model.SIZES, "B", model.load("unfinished").config)
+    command("train.py", "--size", "B", *RUN, "--out", "unfinished")
+    log = read_lines("unfinished/log.jsonl")
+    assert log[:2] == read_lines(FROZEN / "unfinished/log.jsonl")
+    losses = [row["loss"] for row in read_lines("finished/log.jsonl")]
+    assert [row["loss"] for row in log] == pytest.approx(losses, abs=1e-4)
+    expected = VALUES["surprise"]["finished"]["curves"]
+    np.testing.assert_allclose(scored("unfinished")["surprise"], expected, atol=1e-4)
+
+
+def test_a_run_of_an_earlier_toy_recipe_is_left_alone_and_can_be_trained_further(command, refusal):
+    assert "holds another run" in refusal("train.py", *RUN, "--out", "muon")
+    command("train.py", "--init", "muon", *RUN, "--lr", 1e-9, "--out", "further")
+    torch.testing.assert_close(
+        *(model.load(run).encoder.state_dict() for run in ("further", "muon"))
     )
-    train.main()
-    assert [row["step"] for row in read_lines(f"{name}/log.jsonl")] == [1, 2, 3, 4]
-    assert read_lines(f"{name}/log.jsonl")[:2] == read_lines(FROZEN / name / "log.jsonl")
-    # Muon magnifies rounding, and releases of FFmpeg scale a frame a little differently.
-    tolerance = 2e-3 if size == "toy" else 1e-4
-    expected = VALUES["surprise"][whole]["curves"]
-    np.testing.assert_allclose(scored(name)["surprise"], expected, atol=tolerance)
 
 
 @pytest.mark.parametrize("name", ["pairs", "grasp", "toy"])

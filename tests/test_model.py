@@ -96,6 +96,17 @@ def test_the_pixel_loss_is_videomaes():
     assert not list(net.target_encoder.parameters())
 
 
+def test_the_raw_pixel_loss_is_the_squared_error():
+    net, clips = model.VJEPA(replace(TINY, target="raw-pixels")), torch.rand(1, 4, 8, 8, 3) * 255
+    prediction, error = predictions(net, clips, masks.future(masks.Grid(2, 1, 1), 2))
+    target = (clips[0, 2:] / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor(
+        [0.229, 0.224, 0.225]
+    )
+    torch.testing.assert_close(
+        error[0, 0], (prediction.flatten() - target.flatten()).square().mean()
+    )
+
+
 def test_deeper_blocks_start_smaller():
     block = model.VJEPA(replace(TINY, width=96, depth=8)).encoder.body.blocks[7]
     assert block.qkv.weight.std().item() == pytest.approx(0.02, rel=0.05)

@@ -84,6 +84,11 @@ def test_the_schedules_are_table_s1s():
         assert train.schedule(short, step) == pytest.approx(train.schedule(train.PAPER, 100 * step))
 
 
+def test_the_toys_rate_holds_its_peak_and_then_falls_to_nothing():
+    rates = [train.schedule(replace(train.TOY, steps=1000), s)[0] for s in (30, 429, 715, 1000)]
+    assert rates == pytest.approx([3e-3, 3e-3, (3e-3 + 1e-6) / 2, 1e-6])
+
+
 def test_biases_and_norms_do_not_decay(small_b, command):
     command(*small_b, "--steps", 1, "--batch", 2)
     [state] = torch.load("runs/B/checkpoint.pt")["optimizers"]
@@ -121,11 +126,10 @@ def test_accumulation_equals_the_large_batch(small_b, command):
 def test_muon_is_torchs_but_for_its_rounding(shape):
     torch.manual_seed(0)
     ours, theirs = (torch.ones(shape, requires_grad=True) for _ in range(2))
-    rates = {"lr": 0.1, "weight_decay": 0.2}
-    both = (
-        train.Muon([ours], rates),
-        torch.optim.Muon([theirs], **rates, adjust_lr_fn="match_rms_adamw"),
-    )
+    muon = train.Muon([ours], torch.float32)
+    muon.param_groups[0].update(lr=0.05, weight_decay=0.4)  # our steps are twice the size
+    options = dict(lr=0.1, weight_decay=0.2, ns_steps=3, adjust_lr_fn="match_rms_adamw")
+    both = muon, torch.optim.Muon([theirs], **options)
     for gradient in torch.randn(5, *shape):
         ours.grad, theirs.grad = gradient, gradient.clone()
         for optimizer in both:
@@ -331,12 +335,13 @@ def test_a_pixel_predictor_trains_and_is_scored_by_its_pixels(small_b, command):
     np.testing.assert_allclose(read_lines("s")[0]["surprise"], 127 / 128, atol=1e-4)
 
 
-def test_the_toy_world_can_be_limited():
+def test_the_toy_world_can_be_limited(monkeypatch):
     def distinct(limit):
         source = clips.Toy(clips.Shape(24, 16, 16, 5), limit)
         drawn = torch.cat([source.clips([0, step, 0], slice(0, 24), {}) for step in range(5)])
         return {clip.numpy().tobytes() for clip in drawn}
 
+    monkeypatch.setattr(clips.toy, "MAX_NOISE", 0)  # the camera's noise is always new
     assert len(distinct(None)) == 120 and len(distinct(10)) == 10 and distinct(3) < distinct(10)
 
 

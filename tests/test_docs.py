@@ -1,0 +1,46 @@
+"""The docs' Python examples run, from a clone and from the installed package."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, read_lines, save_tiny
+from test_benchmarks import write_scene
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = [
+    code for page in PAGES for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text())
+]
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_every_python_example_runs(installed, command):
+    save_tiny("runs/toy/checkpoint.pt")
+    write_scene("downloads/intphys/dev/O1/01")
+    script, flags = "\n".join(EXAMPLES), []
+    if installed:
+        script = re.sub(r"(?m)^import (model|surprise)", r"from peekaboo import \1", script)
+        flags = ["-E"]  # so the clone is not on the path
+        Path("peekaboo").symlink_to(ROOT)
+        Path("model.py").write_text("raise SystemExit('the wrong model')")
+    words = [sys.executable, *flags, "-c", script + "\nassert curves.shape == (2, 3)"]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert len(read_lines("mine.jsonl")) == 4
+    assert re.search(r"object permanence .*100\.0", command("stats.py", "mine.jsonl"))
+
+
+def test_every_link_within_the_docs_leads_somewhere():
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!http)([^)]*)\)", page.read_text()):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name}: {link}"
+            if anchor:
+                titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
+                anchors = [
+                    re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
+                ]
+                assert anchor in anchors, f"{page.name}: {link}"
