@@ -7,17 +7,44 @@ EPISODES := 400
 TESTS := 50
 LEWM := runs/lewm/$(WORLD)
 
-.PHONY: demo study lewm test lint python
+# Toy jobs are small, so several at once, with one thread each, beat one job with many threads.
+TOGETHER := OMP_NUM_THREADS=1 $(MAKE) --silent --no-print-directory -j 4
+SURPRISE := $(BIN)/python surprise.py > /dev/null
+QUIETLY := TQDM_DELAY=1e9  # with no progress bar, since another job shows one
 
-demo: $(VENV)/core  # train the toy model, and test it on impossible events beside the two controls
-	$(BIN)/python train.py
-	$(BIN)/python surprise.py > /dev/null
-	$(BIN)/python surprise.py --untrained 0 > /dev/null
-	$(BIN)/python surprise.py --copy > /dev/null
-	$(BIN)/python -m extras.figures --animate $(TOY)/checkpoint.pt --out $(TOY)
+.PHONY: demo trained untrained copy emergence animation noise study lewm test lint python
+
+demo: $(VENV)/core  # train the toy model, and test it on impossible events beside the two baselines
+	$(BIN)/python train.py --keep-every 300
+	@$(TOGETHER) trained untrained emergence copy animation
 	$(BIN)/python stats.py $(TOY)/toy.jsonl $(TOY)/toy-untrained0.jsonl $(TOY)/toy-copy.jsonl --out $(TOY)
+	@echo "Next, run make noise, to see why a JEPA predicts representations and not pixels."
 
-study: $(VENV)/core  # the whole paper at toy scale, two runs at a time; stop it and go on at will
+trained:
+	$(SURPRISE)
+untrained:
+	$(QUIETLY) $(SURPRISE) --untrained 0
+copy:
+	$(QUIETLY) $(SURPRISE) --copy
+emergence:
+	$(QUIETLY) $(SURPRISE) --checkpoint $(TOY)/step*.pt --scenes 75
+	$(BIN)/python -m extras.figures --emergence $(TOY)/toy-scenes75*.jsonl --out $(TOY)
+animation:
+	$(BIN)/python -m extras.figures --animate $(TOY)/checkpoint.pt --out $(TOY)
+
+noise: $(VENV)/core  # train two models that predict pixels, and draw all three against camera noise
+	@$(TOGETHER) noise-latent noise-raw-pixels noise-pixels
+	$(BIN)/python -m extras.figures --noise --model latents $(TOY)/noise*.jsonl \
+		--model "raw pixels" $(TOY)-raw-pixels/noise*.jsonl \
+		--model "normalised pixels" $(TOY)-pixels/noise*.jsonl --out $(TOY)
+
+noise-%: RUN = $(patsubst %-latent,%,$(TOY)-$*)
+noise-%:
+	$(BIN)/python train.py --target $* --out $(RUN)
+	for level in 0 0.5 1 1.5; do \
+		$(SURPRISE) --checkpoint $(RUN) --noise $$level --out $(RUN)/noise$$level.jsonl || exit; done
+
+study: $(VENV)/core  # the whole paper at toy scale, two runs at a time; stop it and resume at will
 	OMP_NUM_THREADS=1 $(MAKE) -j 2 -f extras/study.mk PYTHON=$(BIN)/python
 
 lewm: $(VENV)/record  # record a world, train a small LeWorldModel on it, probe it and surprise it
