@@ -52,9 +52,12 @@ class Mask(NamedTuple):
 
 
 def draw(kind: str, grid: Grid, rng: Generator) -> list[Mask]:
-    """The masks of one group of clips. With blocks each clip gets two, and is predicted twice."""
+    """The masks of one group of clips. With blocks each clip gets two, and is predicted twice.
+
+    The paper's section 1.3 can be read as one union of all blocks, but its code keeps two masks.
+    """
     if kind == "future":
-        # See 6 to 10 frames of 16. After fewer, too much of what follows is not yet in view.
+        # See 6 to 10 frames of 16. With fewer, many objects have not yet come in to be predicted.
         shortest = max(1, grid.time * 3 // 8)
         longest = max(1, grid.time * 5 // 8)
         time_steps = int(rng.integers(shortest, longest + 1))

@@ -132,7 +132,7 @@ class VJEPA(nn.Module):
         context = self.encoder(take(patches, mask.context), context_positions)  # (B, K, D)
         return self.predictor(context, context_positions, target_positions, mask_index)
 
-    @torch.no_grad()  # with a gradient here, the easiest way down is one representation for all
+    @torch.no_grad()  # with a gradient here, the same vector for every token would make the loss 0
     def targets(self, patches: Tensor, positions: Tensor) -> Tensor:
         """What the predictor should say of each token, given the whole clip."""
         if self.config.target == "raw-pixels":

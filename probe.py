@@ -8,6 +8,9 @@ This is the evaluation of LeWorldModel (Maes et al., arXiv 2603.19312). A probe 
 that learns to predict a quantity, such as a position, from a representation. A linear probe finds
 what lies in plain view, and an MLP probe also what is tangled. An untrained encoder is the baseline
 for both, because random features know a good deal too.
+
+The paper leaves the details open. Here the MLP is added to the linear probe, and the mean squared
+error (MSE) is in z-scores.
 """
 
 import argparse
@@ -38,8 +41,8 @@ def encode(net: model.VJEPA, clips: Tensor) -> np.ndarray:
     """From (B, T, H, W, 3) clips to one representation for each time step: (B * T / 2, 9 * D)."""
     grid = net.config.grid(frames=clips.shape[1], resolution=clips.shape[2])
     patches, positions = model.tokenise(clips.to(net.device), net.config)
-    # We probe the encoder, since the predictor builds on its output. It sees the whole clip, so
-    # unlike LeWorldModel's encoder of single frames, it can know a velocity.
+    # We probe the encoder, since the predictor builds on its output. It gets the whole clip, later
+    # frames too. So unlike LeWorldModel's encoder of single frames, it can know a velocity.
     tokens = net.encoder(patches, positions).cpu()  # (B, N, D)
     # A token says what is there, and its place in the grid says where. The mean of all tokens would
     # lose the where. So pool each time step to 3 x 3 cells, and set those side by side.
@@ -61,7 +64,7 @@ def truth_by_time_step(truth_by_frame: np.ndarray) -> np.ndarray:
 
 
 class Splits(NamedTuple):
-    """The rows that a probe learns from, that choose its settings, and that judge it."""
+    """A tensor for each split: a probe learns from one, is tuned on one, and is judged on one."""
 
     train: Tensor
     validation: Tensor
@@ -86,7 +89,8 @@ def split(episode: np.ndarray) -> list[np.ndarray]:
 
 def standardise(values: np.ndarray, splits: list[np.ndarray]) -> Splits:
     """z-scores, by the mean and SD of the training rows alone, so that the test leaks nothing."""
-    train = values[splits[0]]
+    train_rows, _, _ = splits
+    train = values[train_rows]
     mean = train.mean(axis=0, dtype=float)
     sd = train.std(axis=0, dtype=float)
     varies = sd > 1e-7 * np.abs(mean) + 1e-12  # a constant column has no z-score, and is left out
@@ -146,14 +150,15 @@ def mlp_probe(x: Splits, y: Splits, linear: Splits) -> Tensor:
     # linear probe's own error, so the MLP is used only if it helps.
     best_error = residual.validation.square().mean().item()
     best_prediction = linear.test
-    for steps_left in reversed(range(steps)):
+    check_every = steps // 25
+    for step in range(1, steps + 1):
         rows = torch.randint(len(x.train), (batch,))
         loss = F.mse_loss(mlp(x.train[rows]), residual.train[rows])
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-        if steps_left % (steps // 25) == 0:
+        if step % check_every == 0 or step == steps:
             with torch.no_grad():
                 error = F.mse_loss(mlp(x.validation), residual.validation).item()
                 if error < best_error:

@@ -83,9 +83,10 @@ def pair_accuracy(surprise: np.ndarray, groups: Groups) -> float:
 
 
 def papers_accuracy(surprises: Surprises, groups: Groups) -> float:
-    """As in the paper's code: a tie is wrong, and each group takes the context that suits it best.
+    """As in the paper's code: a tie is wrong, and each group takes what suits it best.
 
-    That choice is made on the test videos themselves, which lifts even untrained networks above 50.
+    It chooses among the fixed contexts and the minimum over them. That choice is made on the test
+    videos themselves, which lifts even untrained networks above 50.
     """
     choices = [*surprises.by_context.values(), surprises.avg]
     best = []
@@ -142,28 +143,28 @@ def welch(a: np.ndarray, b: np.ndarray) -> Result:
         # One side shows no variance: it is a lone run, or all its runs are equal. Yet another seed
         # could give another number. To take it as exact would find effects everywhere, so let it
         # vary as much as the other side does.
-        variance = var_a or var_b
-        error = variance / n_a + variance / n_b
         df = n_a - 1 if var_a else n_b - 1
         side = "second" if var_a else "first"
+        var_a = var_b = var_a or var_b
+        error = var_a / n_a + var_b / n_b
         result["note"] = f"no variance on the {side} side, which is taken to vary as the other does"
     else:
         return result | {"note": "no variance on either side"}
 
     result |= t_test(difference / math.sqrt(error), df)
     if n_a + n_b >= 4:  # with fewer, Hedges' correction makes every effect 0
-        result["g"] = hedges_g(a, b)
+        result["g"] = hedges_g(difference, var_a, var_b, n_a, n_b)
     return result
 
 
-def hedges_g(a: np.ndarray, b: np.ndarray) -> Result:
+def hedges_g(difference: float, var_a: float, var_b: float, n_a: int, n_b: int) -> Result:
     """How large the difference is, in standard deviations, with its 95% confidence interval."""
-    n = len(a) + len(b)
-    pooled_variance = (len(a) * a.var() + len(b) * b.var()) / (n - 2)
-    cohens_d = (a.mean() - b.mean()) / math.sqrt(pooled_variance)
+    n = n_a + n_b
+    pooled_variance = ((n_a - 1) * var_a + (n_b - 1) * var_b) / (n - 2)
+    cohens_d = difference / math.sqrt(pooled_variance)
     # Cohen's d comes out too large in small samples, and Hedges' factor corrects that.
     g = cohens_d * (1 - 3 / (4 * n - 9))
-    standard_error = math.sqrt(n / (len(a) * len(b)) + g**2 / (2 * n))
+    standard_error = math.sqrt(n / (n_a * n_b) + g**2 / (2 * n))
     return {"value": g, "low": g - 1.96 * standard_error, "high": g + 1.96 * standard_error}
 
 
@@ -227,7 +228,9 @@ def perturbation_tests(curves: dict[str, np.ndarray], steps: list[float]) -> Res
         # Until the perturbation the two trajectories are the same, and differ only by rounding.
         gaps = curves[high] - curves[low]
         gaps[np.isclose(curves[high], curves[low], atol=0)] = 0
-        change = gaps.any(axis=0).argmax()  # the first step at which they differ, or else 0
+        # So the change is where they begin to differ. A stray scene that differs early is ignored.
+        differing = (gaps != 0).sum(axis=0)
+        change = np.argmax(differing >= differing.max() / 2)
         by_step = [one_sample_t_test(gap) for gap in gaps.T]
         test = {"change": steps[change], **by_step[change], "by_step": by_step}
         result["tests"][f"{high} - {low}"] = test
@@ -311,7 +314,7 @@ def confidence_interval(
     coin flips, that gives the exact interval of Clopper and Pearson.
     """
     # Every group weighs the same, so groups of uneven size are worth fewer scenes than they hold.
-    # This is Kish's effective sample size.
+    # By Kish's effective sample size, two groups of 10 and 90 scenes are worth 36.
     counts = np.array([len(np.unique(scenes[group])) for group in groups])
     effective_scenes = len(groups) ** 2 / (1 / counts).sum()
     # The imaginary scene's share of a resample: one exponential weight among n + 1 is Beta(1, n).
@@ -340,8 +343,8 @@ def analyse(pairs: list[Pair]) -> Result:
             "by_context": by_context,
         }
         # In InfLevel, the bottom of some containers has been cut out, which a model is never shown.
-        # Figure S6's "relabelled" test is fair to it: only the pairs tagged "uncut", whose
-        # container is whole. The paper's code scores them at the longest context.
+        # Figure S6 relabels the videos as if every container were whole. That leaves the pairs
+        # tagged "uncut" as they are. The paper's code drops the rest, and uses the longest context.
         if name.endswith(", uncut"):
             results[name]["relabelled"] = by_context[max(by_context)]
 

@@ -45,6 +45,7 @@ def surprise(net: model.VJEPA, clips: Tensor, context: int) -> Tensor:
     """
     grid = net.config.grid(frames=clips.shape[1], resolution=clips.shape[2])
     future = masks.future(grid, context).to(net.device)
+    # Block masks train two mask tokens. As in the paper's code we use the first, the short-range.
     errors, _ = net(clips.to(net.device), [future])  # (1, B), for the one mask
     return errors[0]
 
@@ -66,7 +67,8 @@ def video_surprise(net: model.VJEPA, video: Any, **flags: Any) -> Tensor:
 
     last_start = len(frames) - protocol.window
     starts = list(range(0, last_start + 1, protocol.stride))
-    if starts[-1] != last_start:  # or the stride would step over what happens at the very end
+    # This last window is our addition, so that the stride cannot step over the video's end.
+    if starts[-1] != last_start:
         starts.append(last_start)
 
     curves = torch.empty(len(protocol.contexts), len(starts))
@@ -83,7 +85,8 @@ def avg_and_max(curves: Any) -> tuple[float, float]:
     Avg is best for telling the two videos of a pair apart, and Max for judging a video alone.
     """
     # Events need memories of different lengths, so each window gets the context that explains it
-    # best. The paper does this on IntPhys, and elsewhere picks one context for each property.
+    # best. We do this on every test. The paper does it on IntPhys, and elsewhere picks one context
+    # for each property, a figure that stats.py gives too.
     curve = np.asarray(curves, dtype=float).min(axis=0)
     return curve.mean(), curve.max()  # Eq. S3
 
@@ -176,7 +179,6 @@ def fast_surprise(net: model.VJEPA, windows: list[Window], contexts: Sequence[in
             which_past = [distinct.index(past) for past in pasts]
 
             future = masks.future(grid, context).to(net.device)
-            # As in the paper's code, the first mask token asks: that of the short-range masks.
             predictions = net.predict(patches[first_with_each], positions, future, mask_index=0)
             distances = net.distance(predictions[which_past], model.take(targets, future.target))
             errors.append(distances.mean(dim=1))
@@ -320,7 +322,7 @@ def evaluate(
 def fingerprint(function: SurpriseFunction, protocol: Protocol, device: torch.device) -> str:
     """Know a function by what it makes of one clip, so that no other can resume its scores."""
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         clip = 255 * torch.rand(1, protocol.window, protocol.resolution, protocol.resolution, 3)
         error = checked(function(clip.to(device), protocol.contexts[0]), 1)
     return files.digest(f"{error.item():.5g}", length=16)
@@ -344,7 +346,8 @@ def write_scores(
 def summarise(lines: list[Line], videos: Sequence[Video], out: Path) -> None:
     stills = report.stills_of(videos)
 
-    # Pairs get their accuracy. As in the paper, a row is the plain mean over its groups.
+    # Pairs come in groups, such as IntPhys's blocks. As in the paper's code, each row of the table
+    # is the plain mean of its groups' accuracies.
     if any("pair" in line for line in lines):
         pairs = scores.pair_up(lines, out)
         averages = np.array([[avg_and_max(line["surprise"])[0] for line in pair] for pair in pairs])

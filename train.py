@@ -12,7 +12,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -62,7 +62,7 @@ PAPER = Recipe()
 TOY = Recipe(  # for minutes on a CPU; docs/toy.md gives the reason for each value
     steps=2100,
     batch=24,
-    mask="future",  # so unlike the paper's model, the toy trains on the task that it is tested on
+    mask="future",  # so unlike the paper's model, the toy learns to predict just as it is tested
     warmup=0.03,
     hold=0.4,
     stretch=1.0,
@@ -135,7 +135,10 @@ def train_step(
     step: int,
     dtype: torch.dtype,
 ) -> tuple[float, Tensor]:
-    """Learn from one batch, given as `count` micro-batches. Gives the loss, and some targets."""
+    """Learn from one batch, given as `count` micro-batches.
+
+    Gives this process's loss, or NaN if the step was skipped, and targets for `collapse_check`.
+    """
     vjepa = net.module if isinstance(net, DDP) else net
 
     # The paper's batch fits on no device. So each process takes a share of it, a micro-batch at a
@@ -144,8 +147,10 @@ def train_step(
     samples = []
     for number, (videos, their_masks) in enumerate(micro_batches, start=1):
         # DDP (distributed data parallel) averages gradients over the processes. Once is enough.
-        is_last = number == count
-        with net.no_sync() if isinstance(net, DDP) and not is_last else nullcontext():
+        syncing: AbstractContextManager[None] = nullcontext()
+        if isinstance(net, DDP) and number < count:
+            syncing = net.no_sync()
+        with syncing:
             # bfloat16 has the range of float32, so the loss needs no scaling.
             with hardware.autocast(vjepa.device, dtype):
                 errors, targets = net(videos, their_masks)
@@ -198,6 +203,7 @@ def collapse_check(targets: Tensor) -> dict[str, Any]:
     shares = singular_values / singular_values.sum().clamp(min=1e-12)
     entropy = torch.special.entr(shares).sum()
     rank = entropy.exp().item()
+    # The two limits are rules of thumb, far below what healthy runs show.
     return {"spread": spread, "rank": rank, "collapsed": spread < 0.01 or rank < 2}
 
 
@@ -246,7 +252,8 @@ def train(
         for part in batches.parts:
             stop_requests.check()  # a step can take hours on a CPU, so look between its parts too
             progress.micro_batch(len(batches.parts))
-            # Masks are drawn for a whole group of clips, however few of them this device takes.
+            # A part is some rows of one group of 24 clips. Masks are drawn for the whole group,
+            # from a random stream of their own, so that they do not depend on the hardware.
             rng = np.random.default_rng([clips.MASKS, batches.seed, step, part.group])
             drawn = masks.draw(recipe.mask, grid, rng)
             yield next(batches), [mask.select(part.rows).to(net.device) for mask in drawn]

@@ -559,3 +559,18 @@ def test_one_file_gets_what_a_paper_would_print(command):
     assert printed.count("p = ") + printed.count("p < ") == 2
     assert ["shape", "20", "100.0", "80.0", "90.0"] in [row[:5] for row in printed_rows(printed)]
     assert "uncut, longest context" in printed
+
+
+def test_a_side_that_does_not_vary_does_not_inflate_the_effect_size():
+    g = stats.welch(np.array([58.0, 60, 62]), np.full(20, 50.0))["g"]["value"]
+    assert g == pytest.approx(10 / 2 * (1 - 3 / (4 * 23 - 9)))
+
+
+def test_one_stray_scene_does_not_move_the_test_to_before_the_perturbation():
+    untouched = np.random.default_rng(0).random((9, 4))
+    physical = untouched + [0, 0, 1, 1]
+    physical[0, 0] += 0.01
+    result = stats.perturbation_tests(
+        {"untouched": untouched, "physical": physical}, [0, 5, 10, 15]
+    )
+    assert result["tests"]["physical - untouched"]["change"] == 10
