@@ -107,11 +107,12 @@ def pair_frames(
         for video, curve, screen, line in zip(clean, curves, screens, lines):
             screen.set_data(video[time])
             line.set_data(times[times <= time], curve[times <= time])
-        waiting = np.full((1, 1, 3), 235, np.uint8)
+        waiting = np.full((1, 1, 3), 40, np.uint8)
         screens[2].set_data(expected[time - CONTEXT] if time >= CONTEXT else waiting)
         canvas.draw()
         figure.set_layout_engine("none")  # once is enough, and the frames must not shift
-        frames.append(Image.fromarray(np.array(canvas.buffer_rgba())).convert("RGB"))
+        frame = Image.fromarray(np.array(canvas.buffer_rgba())).convert("RGB")
+        frames.append(frame.quantize(method=Image.Quantize.FASTOCTREE))
     return frames
 
 

@@ -9,6 +9,7 @@ A pair's name is the "pair" of its lines in a scores file. Without --pair, the f
 """
 
 import argparse
+import math
 from functools import partial
 from pathlib import Path
 
@@ -64,8 +65,10 @@ def sheet(path: Path) -> None:
     """The first pair of every condition, without noise: the possible video above the impossible."""
     times = [4, 7, 10, 13, 16]
     figure = plots.canvas(*plots.SLIDE)
-    for plot, (name, occluded) in zip(figure.subplots(3, 5).flat, toy_events.CONDITIONS):
-        [scene] = toy_events.quadruplets(testsets.TOYS["toy"], 1, name, occluded)
+    rows = math.ceil(len(toy_events.CONDITIONS) / 4)
+    for number, (name, occluded) in enumerate(toy_events.CONDITIONS, start=1):
+        plot = figure.add_subplot(rows, 4, number)
+        scene = toy_events.quadruplets(testsets.TOYS["toy"], testsets.TOY_SCENES, name, occluded)[0]
         frames = toy.render(scene[:2, times], 64)  # (2, times, H, W, 3)
         frames = torch.nn.functional.pad(frames, (0, 0, 2, 2, 2, 2), value=255)
         plot.imshow(frames.transpose(1, 2).flatten(2, 3).flatten(0, 1))
