@@ -14,7 +14,6 @@ from data.footage import ImageFolder, Label, Protocol, VideoFile, labelled
 
 Own = VideoFile | ImageFolder
 SIDES = ("possible", "impossible")
-NOTES = (".txt", ".md", ".json", ".csv", ".srt")  # among pairs, anything else must be a video
 MOST_CUT = 0.1  # the share of a video that may be cut off, to make it as long as its partner
 
 
@@ -79,8 +78,8 @@ def by_name(folder: Path) -> dict[str, Path]:
     """Partners share a name, but need not share a format."""
     found: dict[str, Path] = {}
     for path in find.entries(folder):
-        if path.suffix.lower() in NOTES:
-            continue
+        if not (path.is_dir() or find.is_video(path.name)):
+            continue  # find.videos tells of it
         name = path.name if path.is_dir() else path.stem
         if found.setdefault(name, path) != path:
             raise BadInput(f"{path}: has the same name as {found[name]}; rename one")

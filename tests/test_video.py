@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from media import clock_face, noise, read_clock, write_clock, write_images, write_video
 
 from common.cli import BadInput
-from data import clips, own, video, video_clips
+from data import clips, decoding, own, seeking, video, video_clips
 from data.footage import Protocol
 
 FPS = 16 / 3
@@ -107,6 +107,7 @@ KINDS = {
     "mts": lambda: write_clock("a.mts"),
     "mpg": lambda: write_clock("a.mpg", codec="mpeg2video"),
     "wmv": lambda: write_clock("a.wmv", codec="wmv2"),
+    "flv": lambda: write_clock("a.flv"),
     "gif": lambda: write_clock("a.gif", fps=10, codec="gif", pixels="rgb8"),
     "odd name": lambda: write_clock("a.mp4").rename("Mon été: 100%d $x$.MP4"),
     "turned left": lambda: turned(90),
@@ -155,6 +156,11 @@ def test_each_kind_gives_upright_frames_at_the_right_times(kind, uncropped, tiny
     assert seen == pytest.approx(on_show(0, len(seen)))
     assert len(seen) == pytest.approx(times[-1] * FPS, abs=2)
 
+    assert len(seen) == one.count(Protocol(None, 16, (2,), fps=FPS))
+    assert video.count_frames(path) == len(list(video.read(path))) == len(times)
+    for time in (0, 2.21, times[-1]):
+        assert read_clock(video.still(path, time)) == pytest.approx(on_show(time, 1)[0])
+
     source, firsts = clips.Videos(SHAPE, [path], 1, 1), []
     for seed in range(6):
         seen = np.array(
@@ -170,23 +176,26 @@ def test_each_kind_gives_upright_frames_at_the_right_times(kind, uncropped, tiny
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
-def test_skipping_frames_changes_no_pixel(name):
+def test_skipping_frames_changes_no_pixel(name, monkeypatch):
     rng = np.random.default_rng(0)
     scene = noise(1, size=(16, 64))[0].repeat(4, axis=0).repeat(4, axis=1)
     stamps = np.cumsum(rng.choice([1, 2, 2, 5], 150)) / 60
     path = write_video(name, [scene[:, i : i + 64] for i in range(150)], times=stamps - stamps[0])
+    whole = list(decoding.from_start(path))
 
-    def shown(start, fps, sparing):
-        with video.opened(path) as file:
-            decoded = list(
-                video.decode(file, [start + i / fps for i in range(8)] if sparing else ())
-            )
-            frames = [frame.to_ndarray() for _, frame in video.at_rate(decoded, fps, start)][:8]
-        return np.stack(frames), len(decoded)
+    def sought(start, fps):
+        with decoding.opened(path) as file:
+            return seeking.by_seeking(file, lambda length: start, fps, 8)
 
-    for start, fps in zip(rng.uniform(0, 2, 40), rng.uniform(2, 40, 40)):
-        assert np.array_equal(shown(start, fps, True)[0], shown(start, fps, False)[0])
-    assert shown(0, FPS, True)[1] < 0.8 * shown(0, FPS, False)[1]
+    for start, fps in zip(rng.uniform(0, 6, 40), rng.uniform(2, 40, 40)):
+        for fast, plain in zip(sought(start, fps), seeking.pick(whole, start, fps, 8)):
+            assert np.array_equal(fast.to_ndarray(), plain.to_ndarray())
+
+    decoded, time_of = [], seeking.time_of
+    monkeypatch.setattr(seeking, "time_of", lambda *args: decoded.append(args[0]) or time_of(*args))
+    sought(0, FPS)
+    frames = sum(isinstance(item, av.VideoFrame) for item in decoded)
+    assert frames < 0.8 * (len(decoded) - frames)
 
 
 def test_images_come_in_natural_order_without_strays():
@@ -222,7 +231,7 @@ def test_an_unknown_codec_is_named(tiny, refusal):
 
 def test_a_pipe_is_refused_and_not_waited_on():
     os.mkfifo("pipe.mp4")
-    with pytest.raises(BadInput, match="pipe.mp4"), video.opened(Path("pipe.mp4")):
+    with pytest.raises(BadInput, match="pipe.mp4"), decoding.opened(Path("pipe.mp4")):
         pass
 
 
