@@ -9,6 +9,8 @@ The classes of model.py then run them: only names, shapes and the order of chann
 import json
 import math
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +23,8 @@ from common.cli import BadInput, optional
 
 Weights = dict[str, Tensor]
 SUFFIX = r"\.(pt|pth|pth\.tar|safetensors)$"
+# V-JEPA 2.1 is known by its name, or by the embedding that tells a video from an image.
+VERSION_2_1 = re.compile(r"jepa[-_]?2[._-]1(?![0-9a-z])|video_mod_embed", re.IGNORECASE)
 RENAMES = {  # from the official names to ours, in this order
     r"^(module\.)?(backbone\.)?": "",
     r"^(patch_embed\.proj|predictor_embed)\.": "embed.",
@@ -43,6 +47,7 @@ HUB_RENAMES = {  # from transformers' names to the official ones
 
 def convert(official: dict[str, Weights], name: str, hints: dict[str, int]) -> model.VJEPA:
     """`hints` are fields of the config that shapes do not show, where the source states them."""
+    refuse_2_1(name, official.get("ema_encoder") or official["encoder"])
     parts = {part: renamed(official[part], RENAMES) for part in model.PARTS if part in official}
     config = replace(describe(parts["encoder"], parts["predictor"], name), **hints)  # type: ignore[arg-type]
     for part, weights in parts.items():
@@ -60,6 +65,11 @@ def convert(official: dict[str, Weights], name: str, hints: dict[str, int]) -> m
     parts.setdefault("target_encoder", parts["encoder"])
     with checkpoint.strictly(name):
         return model.assemble(config, parts)
+
+
+def refuse_2_1(source: str | Path, names: Iterable[str]) -> None:
+    if any(map(VERSION_2_1.search, names)):
+        raise BadInput(f"{source}: is V-JEPA 2.1, which is not supported; use V-JEPA 1 or 2")
 
 
 def describe(encoder: Weights, predictor: Weights, name: str) -> model.Config:
@@ -119,6 +129,7 @@ def read_transformers(path: Path) -> dict[str, Weights]:
         tensors = optional("safetensors.torch", "convert").load_file(path)
     except safetensors.SafetensorError as error:
         raise BadInput(f"{path}: cut short, or not a file of weights; download it again") from error
+    refuse_2_1(path, tensors)
     official = {}
     for part in ("encoder", "predictor"):
         own = {key.split(".", 1)[1]: t for key, t in tensors.items() if key.startswith(f"{part}.")}
@@ -129,29 +140,45 @@ def read_transformers(path: Path) -> dict[str, Weights]:
 
 
 def from_hub(name: str, *wanted: str) -> Path:
-    """The folder of a model's config.json and of the first `wanted` file that it has."""
+    """The folder of a model's config.json and of the first `wanted` file that it has.
+
+    Offline, the library looks in its cache, where a file that was never downloaded is not found.
+    """
     hub = optional("huggingface_hub", "convert")
+    errors = optional("huggingface_hub.errors", "convert")
     try:
-        there = hub.list_repo_files(name)
-        files = ["config.json", next(file for file in wanted if file in there)]
-        return [Path(hub.hf_hub_download(name, file)) for file in files][0].parent
+        folder = Path(hub.hf_hub_download(name, "config.json")).parent
+        for file in wanted[:-1]:
+            with suppress(errors.EntryNotFoundError):
+                hub.hf_hub_download(name, file)
+                return folder
+        hub.hf_hub_download(name, wanted[-1])
+        return folder
     except Exception as error:  # the hub's own errors, and those of the HTTP library under it
-        cause = f"neither a file here nor a model that Hugging Face serves ({type(error).__name__})"
-        raise BadInput(f"{name}: {cause}; check the name and the connection") from error
+        cause = "neither a file here nor a model on Hugging Face or in its cache"
+        advice = "check the name and the connection"
+        raise BadInput(f"{name}: {cause} ({type(error).__name__}); {advice}") from error
 
 
 def read(source: str) -> tuple[dict[str, Weights], dict[str, int]]:
     path = Path(source)
     if not path.exists():
+        refuse_2_1(source, [source])  # before gigabytes are downloaded
         if re.search(SUFFIX, source):
             raise BadInput(f"{source}: no such file; check the path")
-        path = from_hub(
-            source, "original/model.pth", "model.safetensors"
-        )  # the first has both encoders
+        # The original is preferred, because it has both encoders.
+        path = from_hub(source, "original/model.pth", "model.safetensors")
     if path.match("original/model.pth") and (path.parents[1] / "config.json").exists():
         path = path.parents[1]  # which states the resolution
     if path.is_file() and path.suffix != ".safetensors":
         return checkpoint.mapped(path), {}
+
+    if path.is_file():
+        official = read_transformers(path)
+    elif (path / "original/model.pth").exists():
+        official = checkpoint.mapped(path / "original/model.pth")
+    else:
+        official = read_transformers(path / "model.safetensors")
     folder = path if path.is_dir() else path.parent
     stated = json.loads((folder / "config.json").read_bytes())
     hints = {
@@ -159,9 +186,7 @@ def read(source: str) -> tuple[dict[str, Weights], dict[str, int]]:
         "heads": stated["num_attention_heads"],
         "predictor_heads": stated["pred_num_attention_heads"],
     }
-    if path.is_dir() and (path / "original/model.pth").exists():
-        return checkpoint.mapped(path / "original/model.pth"), hints
-    return read_transformers(path / "model.safetensors" if path.is_dir() else path), hints
+    return official, hints
 
 
 def main() -> None:

@@ -296,6 +296,21 @@ def test_inflevel_starts_after_the_priming_and_matches_lengths():
     assert kept == [list(range(20, 60, 5)), list(range(32, 72, 5))] and not Server.asked
 
 
+def test_inflevels_three_cameras_are_one_scene():
+    Path("src/gravity").mkdir(parents=True)
+    rows = [INFLEVEL_HEADER]
+    for thing, camera in itertools.product(["ball", "cube"], ["center", "left", "right"]):
+        names = [f"gravity/{camera}__gravity__cup__{thing}__{trial}.mp4" for trial in ("ui", "uv")]
+        rows.append(f"{names[0]},0,0,5,9,possible,{names[1]},0,0,5,9,impossible")
+        for name in names:
+            Path("src", name).touch()
+    Path("src/gravity.csv").write_text("\n".join(rows))
+    found = labels("inflevel")
+    scenes = [label["scene"] for label in found]
+    assert scenes == [scenes[0]] * 6 + [scenes[6]] * 6 and scenes[0] != scenes[6]
+    assert len({label["pair"] for label in found}) == 6
+
+
 def test_labels_saved_by_a_spreadsheet(tiny, refusal):
     write_intphys2()
     path, clean = Path("src/Main/metadata.csv"), labels("intphys2")
@@ -345,7 +360,7 @@ def test_sets_without_a_download_get_instructions(tiny, refusal):
 
 
 @pytest.mark.parametrize("ranges", [True, False])
-def test_a_broken_off_download_goes_on(tiny, attempt, refusal, monkeypatch, address, ranges):
+def test_a_broken_off_download_resumes(tiny, attempt, refusal, monkeypatch, address, ranges):
     archive = Path(write_intphys()).read_bytes()
     source = Source(f"{address}/dev.tar.gz", hashlib.sha256(archive).hexdigest())
     monkeypatch.setitem(BENCHMARKS, "intphys", replace(BENCHMARKS["intphys"], source=source))

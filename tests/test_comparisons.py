@@ -8,6 +8,7 @@ import math
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from conftest import read_lines, save_tiny
 from media import noise, write_images
 from PIL import Image
 from test_surprise import write_pairs
+
+from extras import mllm
 
 
 def save_videomae(folder, seed, kind="VideoMAEForPreTraining"):
@@ -80,16 +83,12 @@ class Chat(http.server.BaseHTTPRequestHandler):
         reply = self.server.script.pop(0) if self.server.script else self.server.usual
         reply = reply(request) if callable(reply) else reply
         if isinstance(reply, int):
-            status, body = reply, {"error": f"no luck with {self.headers['Authorization']}"}
+            reply = (reply, f"no luck with {self.headers['Authorization']}")
+        if isinstance(reply, tuple):
+            status, body = reply[0], {"error": {"message": reply[1]}}
         else:
-            status, body = (
-                200,
-                {
-                    "choices": [
-                        reply if isinstance(reply, dict) else {"message": {"content": reply}}
-                    ]
-                },
-            )
+            choice = reply if isinstance(reply, dict) else {"message": {"content": reply}}
+            status, body = 200, {"choices": [choice]}
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Retry-After-Ms", "1")
@@ -108,6 +107,8 @@ def server(monkeypatch):
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("OPENAI_API_KEY", "sk-made-up")
+    server.waits = []
+    monkeypatch.setattr(mllm, "time", SimpleNamespace(sleep=server.waits.append))
     url = f"http://127.0.0.1:{server.server_port}/v1"
     server.command = [
         "extras/mllm.py",
@@ -178,11 +179,67 @@ def test_refusals_are_wrong_and_failures_are_tried_again(server, command):
     assert len(server.requests) == 8
 
 
-@pytest.mark.parametrize("failure, tries", [(429, 5), (500, 5), (401, 1), ({}, 1)])
-def test_a_failed_request_is_no_answer(server, command, refusal, failure, tries):
+@pytest.mark.parametrize(
+    "answer, chosen",
+    [
+        ("Both Video 1 and Video 2 are plausible.", None),
+        ("I see nothing wrong in either Video 1 or Video 2", None),
+        ("It could be Video 1 or 2.", None),
+        ("Video 1 is fine, and so is Video 2.", None),
+        ("Video 2 breaks the laws of physics, unlike Video 1.", None),
+        ("Video 1 and Video 2 look alike, but the answer is Video 2.", 2),
+        ("Both Video 1 and Video 2 show a ball.\n\n**Video 1**", 1),
+        ("Video 1 is fine. In Video 2, the ball vanishes. I hope this helps!", 2),
+    ],
+)
+def test_an_answer_that_names_both_videos_must_conclude(answer, chosen):
+    assert mllm.vote(answer) == chosen
+
+
+def test_an_answer_that_is_cut_off_is_no_vote(server, command):
+    def cut_off(request):
+        return {"message": {"content": observant(request)}, "finish_reason": "length"}
+
+    server.script = [cut_off, {"message": {"content": None}, "finish_reason": "length"}]
+    printed = command(*server.command, "--data", write_pairs(3, length=2))
+    assert wins() == [0, 0, 1] and "Refused: 0 of 3" in printed
+    assert "Cut off: 2 of 3 answers" in printed and "raise --max-tokens" in printed
+
+
+def test_a_reasoning_model_is_asked_in_its_own_terms(server, command):
+    def reasoning(request):
+        for option in ("max_tokens", "temperature", "logprobs"):
+            if option in request:
+                return 400, f"Unsupported parameter: '{option}' is not supported with this model."
+        return observant(request)
+
+    server.usual = reasoning
+    printed = command(*server.command, "--data", write_pairs(3, length=2), "--max-tokens", 77)
+    assert wins() == [1, 1, 1] and "refuses temperature 0" in printed
+    assert len(server.requests) == 3 + 3 and server.requests[-1]["max_completion_tokens"] == 77
+
+
+def test_a_quota_by_the_minute_is_waited_out(server, command):
+    server.usual = lambda request: observant(request) if sum(server.waits) >= 60 else 429
+    command(*server.command, "--data", write_pairs(2, length=2))
+    assert wins() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "failure, tries, advice",
+    [
+        (429, 15, "check your quota"),
+        (500, 5, "run the same command"),
+        (401, 1, "OPENAI_API_KEY"),
+        (404, 1, "check --model"),
+        (400, 2, "--limit-mm-per-prompt"),
+        ({}, 1, "--url"),
+    ],
+)
+def test_a_failed_request_is_no_answer(server, command, refusal, failure, tries, advice):
     server.script, server.usual = [observant], failure
     line = refusal(*server.command, "--data", write_pairs(3, length=2))
-    assert "a request failed" in line and len(server.requests) == 1 + tries and wins() == [1]
+    assert advice in line and len(server.requests) == 1 + tries and wins() == [1]
     server.usual = observant
     assert "Sending 2 requests" in command(*server.command, "--data", "pairs")
     assert wins() == [1, 1, 1] and "sk-made-up" not in line + Path("s.jsonl").read_text()

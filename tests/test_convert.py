@@ -1,11 +1,12 @@
 """The released architectures, against the official code's outputs and against transformers."""
 
+import os
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import read_lines, reference
+from conftest import launch, read_lines, reference
 from media import write_images
 
 import model
@@ -98,3 +99,34 @@ def test_bad_sources_are_refused_and_nothing_is_overwritten(tiny, refusal):
     del official["target_encoder"]["module.backbone.norm.bias"]
     torch.save(official, "holed.pt")
     assert "holed.pt: incomplete" in refusal("extras/convert.py", "holed.pt")
+
+
+def test_offline_it_reads_the_hugging_face_cache():
+    from transformers import VJEPA2Config, VJEPA2Model
+
+    encoder = dict(hidden_size=64, num_attention_heads=2, num_hidden_layers=1, crop_size=48)
+    predictor = dict(pred_hidden_size=64, pred_num_attention_heads=2, pred_num_hidden_layers=1)
+    cached, commit = Path("cache/models--someone--small"), "a" * 40
+    VJEPA2Model(VJEPA2Config(**encoder, **predictor)).save_pretrained(cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(Path("cache").absolute())}
+
+    def printed(name):
+        return launch("extras/convert.py", name, env=offline).communicate(timeout=200)[0]
+
+    assert "Wrote runs/small/checkpoint.pt: vjepa2, 48 px" in printed("someone/small")
+    assert "someone/absent: neither a file here nor a model" in printed("someone/absent")
+
+
+def test_v_jepa_2_1_is_told_that_it_is_not_supported(refusal, monkeypatch):
+    from safetensors.torch import save_file
+
+    monkeypatch.delattr(convert, "from_hub")
+    embedding = torch.zeros(1, 1, 8)
+    torch.save({"ema_encoder": {"module.backbone.video_mod_embed": embedding}}, "renamed.pt")
+    Path("folder").mkdir()
+    save_file({"encoder.embeddings.video_mod_embed": embedding}, "folder/model.safetensors")
+    for source in ("renamed.pt", "folder", "someone/vjepa2.1-vitb-384", "vjepa2_1_vit_base_384"):
+        line = refusal("extras/convert.py", source)
+        assert source in line and "is V-JEPA 2.1, which is not supported" in line
