@@ -81,12 +81,13 @@ def scan(file: InputContainer) -> list[tuple[float | None, float]]:
     stamps = []
     reached = 0.0  # by any stream, since the sound may last longer than the pictures
     for packet in file.demux():
-        is_video = packet.stream.index == video.index
+        stream = file.streams[packet.stream_index]
+        is_video = stream.index == video.index
         # An AVI file's header is no help below, so any packet that breaks off has to tell.
         if packet.is_corrupt and (is_video or container(file) == "avi"):
             raise ValueError("it is cut short or damaged")
-        stamp = None if packet.pts is None else seconds(packet.stream, packet.pts)
-        duration = seconds(packet.stream, packet.duration or 0)
+        stamp = None if packet.pts is None else seconds(stream, packet.pts)
+        duration = seconds(stream, packet.duration or 0)
         reached = max(reached, (stamp or 0) + duration)
         if is_video and packet.size and not packet.is_discard:
             stamps.append((stamp, duration or usual_duration(video)))

@@ -16,9 +16,9 @@ def write_video(
     """`options` go to the container. `times` are in seconds, for an uneven rate."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(Path(path).absolute()), "w", options=options) as file:
-        stream = file.add_stream(
-            codec, rate=fps, options={"crf": "10", "deadline": "realtime", "g": "25"}
-        )
+        quality = {"crf": "10"} if codec.startswith("lib") else {}
+        speed = {"deadline": "realtime"} if codec.startswith("libvpx") else {}
+        stream = file.add_stream(codec, rate=fps, options={"g": "25", **quality, **speed})
         stream.height, stream.width, _ = frames[0].shape
         stream.pix_fmt = pixels
         if times is not None:
