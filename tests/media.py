@@ -19,8 +19,8 @@ def write_video(
         quality = {"crf": "10"} if codec.startswith("lib") else {}
         speed = {"deadline": "realtime"} if codec.startswith("libvpx") else {}
         stream = file.add_stream(codec, rate=fps, options={"g": "25", **quality, **speed})
-        stream.height, stream.width, _ = frames[0].shape
-        stream.pix_fmt = pixels
+        stream.codec_context.height, stream.codec_context.width, _ = frames[0].shape
+        stream.codec_context.pix_fmt = pixels
         if times is not None:
             stream.codec_context.time_base = TICK
         if turn:
