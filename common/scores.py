@@ -262,8 +262,8 @@ def trajectories(pairs: list[Pair]) -> dict[str, np.ndarray] | None:
         group = pair.impossible["group"]
         if pair.scene in curves[group]:
             return None  # a trajectory is perturbed once in each way
-        curves["untouched"][pair.scene] = np.min(pair.possible["surprise"], axis=0)
-        curves[group][pair.scene] = np.min(pair.impossible["surprise"], axis=0)
+        curves["untouched"][pair.scene] = np.array(pair.possible["surprise"]).min(axis=0)
+        curves[group][pair.scene] = np.array(pair.impossible["surprise"]).min(axis=0)
 
     scenes = sorted(set.intersection(*(set(by_scene) for by_scene in curves.values())))
     lengths = {len(curves[kind][scene]) for kind in kinds for scene in scenes}

@@ -116,7 +116,8 @@ class Videos:
 
     def candidates(self, rng: Generator) -> Iterator[Path]:
         """A random file, and then its replacements, in case it is of no use."""
-        return map(self.path, rng.choice(self.count, min(self.count, TRIES), replace=False))
+        numbers = rng.choice(self.count, min(self.count, TRIES), replace=False)
+        return map(self.path, numbers.tolist())
 
     def clip(self, path: Path, rng: Generator) -> Tensor:
         _, frames, resolution, fps = self.shape

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import av
 import numpy as np
-from av.sidedata.sidedata import SideDataContainer, Type
 from av.video.reformatter import VideoReformatter
 
 from data import decoding, seeking
@@ -16,11 +15,6 @@ from data import decoding, seeking
 BT709 = 1  # FFmpeg's number for the primaries and the transfer curve of SDR video
 HDR = (16, 18)  # its numbers for the transfer curves PQ and HLG
 TONE_MAPPING = threading.Lock()  # threads share the tone mappers
-
-# PyAV 18.0 fails on all of a frame's side data if there is EXIF among it, whose number it lacks.
-# So file that under a kind that we never read.
-if av.__version__.startswith("18.0."):
-    Type._value2member_map_[31] = Type.PANSCAN
 
 
 def read(
@@ -84,8 +78,7 @@ def orientation(frame: av.VideoFrame) -> tuple[bool, int, int]:
 
     That covers all eight orientations. FFmpeg turns an image's EXIF tag into the same matrix.
     """
-    # In PyAV 18.0, frame.side_data makes a reference cycle, which keeps the frame in memory.
-    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return False, 1, 1
     # A stored pixel at (x, y) is shown at (a x + c y, b x + d y).

@@ -5,6 +5,7 @@ pixels. It is for our eyes only, and is no part of training or of any score.
 """
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -81,7 +82,7 @@ def pair_frames(
     figure = Figure(figsize=(8, 4.9), dpi=90, layout="constrained")
     canvas = FigureCanvasAgg(figure)
     figure.suptitle(title, fontsize=13)
-    layout = [["possible", "impossible", "expected"], ["curves", "curves", "camera"]]
+    layout: Any = [["possible", "impossible", "expected"], ["curves", "curves", "camera"]]
     plots = figure.subplot_mosaic(layout, height_ratios=[1.6, 1])
     screens = []
     for name, colour, label in [

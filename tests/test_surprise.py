@@ -131,7 +131,7 @@ def test_without_a_checkpoint_it_says_how_to_get_one(refusal):
         (["--skip", 0], "--skip"),
         (["--skip", 2], "v: gives 9 frames, fewer than one window of 16"),
         (["--data", "nothing.mp4"], "nothing.mp4: no such"),
-        (["--data", "notes.txt"], "words"),
+        (["--data", "notes.txt"], "notes.txt: not a list of videos"),
         (["--data", "runs"], "runs: no videos there"),
         (["--data", "pairs"], "pairs/possible/1: has no partner"),
         (["--out", "notes.txt"], "notes.txt: exists, and is not a scores file"),

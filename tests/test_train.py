@@ -152,10 +152,8 @@ def test_two_processes_equal_one(videos, command):
     torch.testing.assert_close(weights("two"), weights("one"), atol=2e-3, rtol=0)
     losses = [[row["loss"] for row in read_lines(f"{out}/log.jsonl")] for out in ("one", "two")]
     assert losses[0] == pytest.approx(losses[1], abs=1e-5)
-    assert (
-        output.count("broken.mp4") == output.count("short.mp4") == 1
-        and "skipped 2 unusable files" in output
-    )
+    assert output.count("broken.mp4") == 1 and "skipped 1 unusable file" in output
+    assert "short.mp4" not in output  # it is padded
 
 
 @pytest.mark.parametrize(
