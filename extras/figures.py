@@ -2,7 +2,7 @@
 
     python -m extras.figures runs/L/*.jsonl --out figures/      # Figures 1A, 2A, 2B, 3, S1, S4, S6
     python -m extras.figures --model V-JEPA seed*/toy.jsonl --model untrained untrained*.jsonl
-    python -m extras.figures --emergence runs/toy/toy-step*.jsonl    # accuracy along training
+    python -m extras.figures --emergence runs/toy/toy-scenes75*.jsonl    # along training
     python -m extras.figures --noise --model latent a*.jsonl --model pixels b*.jsonl
     python -m extras.figures --log runs/L/log.jsonl             # is it learning?
     python -m extras.figures --animate runs/toy/checkpoint.pt   # the toy model, being surprised

@@ -142,6 +142,9 @@ class Encoder(nn.Module):
         self.blocks = nn.ModuleList(blocks)
         self.norm = nn.LayerNorm(width)
         model.initialise(self, std=0.02)
+        for block in blocks:  # each of a block's two branches begins by adding half the variance
+            block.out.weight.data /= math.sqrt(2)
+            block.down.weight.data /= math.sqrt(2)
         for module in self.modules():
             if isinstance(module, nn.LayerNorm):
                 module.eps = 1e-12  # transformers' default, which the release has
