@@ -12,7 +12,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -248,6 +248,20 @@ def train(
             states = [optimizer.state_dict() for optimizer in optimizers]
             model.save(net, path, optimizers=states, contents=contents, **progress.state(step))
 
+    @contextmanager
+    def saving_if_stopped() -> Iterator[None]:
+        """Even in the middle of a step, the weights are those of the last whole one."""
+        try:
+            with distributed.communicating():
+                yield
+        except Stopped:  # by Ctrl-C or another signal
+            save()
+            distributed.fail_together(Stopped(f"stopped at step {step}"))
+        except BadInput:  # another process has died, or no video can be read
+            if skipped_in_a_row == 0:
+                save()
+            raise
+
     def micro_batches() -> Iterator[MicroBatch]:
         for part in batches.parts:
             stop_requests.check()  # a step can take hours on a CPU, so look between its parts too
@@ -262,33 +276,16 @@ def train(
     recent_targets: deque[Tensor] = deque(maxlen=48)
     skipped_in_a_row = 0
     saved_at = time.monotonic()
-    with (
-        StopRequests() as stop_requests,
-        closing(batches.start(range(step, recipe.steps))),
-        progress,
-    ):
+    batches.start(range(step, recipe.steps))
+    with StopRequests() as stop_requests, closing(batches), progress, saving_if_stopped():
         while step < recipe.steps:
-            try:
-                with distributed.communicating():
-                    loss, targets = train_step(
-                        learner,
-                        optimizers,
-                        micro_batches(),
-                        len(batches.parts),
-                        recipe,
-                        step,
-                        dtype,
-                    )
-            # Ctrl-C, a lost process, no video left: the weights are those of the last whole step.
-            except Stopped:
-                save()
-                distributed.fail_together(Stopped(f"stopped at step {step}"))
-            except BadInput:
-                save()
-                raise
-
+            count = len(batches.parts)
+            loss, targets = train_step(
+                learner, optimizers, micro_batches(), count, recipe, step, dtype
+            )
             lr, decay, momentum = schedule(recipe, step)
             step += 1
+
             skipped_in_a_row = 0 if math.isfinite(loss) else skipped_in_a_row + 1
             if skipped_in_a_row == min(MOST_SKIPPED, recipe.steps):
                 cause = f"{skipped_in_a_row} gradients in a row were not finite"

@@ -4,7 +4,7 @@ import math
 import multiprocessing
 import signal
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -76,7 +76,7 @@ class Loader:
             workers = min(hardware.cores(), 12) if worthwhile else 0
         self.workers = workers
 
-    def start(self, steps: range) -> Self:
+    def start(self, steps: range) -> None:
         items = (
             ((self.seed, step, part.group), part.rows) for step in steps for part in self.parts
         )
@@ -93,7 +93,6 @@ class Loader:
         self.processes = set(multiprocessing.active_children()) - others
         # Left to torch, a worker's death is raised wherever the main thread happens to be.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        return self
 
     def __next__(self) -> Tensor:
         try:

@@ -29,7 +29,7 @@ def test_every_python_example_runs(installed, command):
     done = subprocess.run(words, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert len(read_lines("mine.jsonl")) == 4
-    assert re.search(r"object permanence .*100\.0", command("stats.py", "mine.jsonl"))
+    assert "intphys: 2 of its 180 pairs" in command("stats.py", "mine.jsonl")
 
 
 def test_every_link_within_the_docs_leads_somewhere():

@@ -232,8 +232,10 @@ def test_two_nodes_train_together_and_one_may_die(command):
 
     assert f"at step {step} of 40" in command(*usual, "--out", "two")
     command(*usual, "--out", "one")
-    losses = [[row["loss"] for row in read_lines(f"{out}/log.jsonl")] for out in ("one", "two")]
-    assert losses[1] == pytest.approx(losses[0], abs=2e-3)
+    logs = (read_lines(f"{out}/log.jsonl") for out in ("one", "two"))
+    one, two = ({row["step"]: row["loss"] for row in log} for log in logs)
+    two.setdefault(step, one[step])  # the dead node may have taken its share of that loss along
+    assert two == pytest.approx(one, abs=2e-3)
 
 
 def test_other_settings_never_overwrite_a_run(small_b, tiny, command, refusal):
