@@ -225,6 +225,8 @@ def train(
 ) -> None:
     optimizers = make_optimizers(net, recipe, dtype)
     grid = net.config.grid(net.config.frames, net.config.resolution)
+    count = len(batches.parts)  # micro-batches in a step
+    log_every = min(10, math.ceil(recipe.steps / 100))  # a short run logs more often
     path = out / checkpoint.NAME
 
     # Resume, if this very command has run before. Clips and masks depend on nothing but the seed
@@ -265,7 +267,7 @@ def train(
     def micro_batches() -> Iterator[MicroBatch]:
         for part in batches.parts:
             stop_requests.check()  # a step can take hours on a CPU, so look between its parts too
-            progress.micro_batch(len(batches.parts))
+            progress.micro_batch(count)
             # A part is some rows of one group of 24 clips. Masks are drawn for the whole group,
             # from a random stream of their own, so that they do not depend on the hardware.
             rng = np.random.default_rng([clips.MASKS, batches.seed, step, part.group])
@@ -279,7 +281,6 @@ def train(
     batches.start(range(step, recipe.steps))
     with StopRequests() as stop_requests, closing(batches), progress, saving_if_stopped():
         while step < recipe.steps:
-            count = len(batches.parts)
             loss, targets = train_step(
                 learner, optimizers, micro_batches(), count, recipe, step, dtype
             )
@@ -295,7 +296,7 @@ def train(
             progress.count(loss)
             if math.isfinite(loss):
                 recent_targets.extend(targets)
-            if step % min(10, math.ceil(recipe.steps / 100)) == 0 or step == recipe.steps:
+            if step % log_every == 0 or step == recipe.steps:
                 line = {"lr": lr, "weight_decay": decay, "momentum": momentum}
                 if len(recent_targets) > 1:
                     line |= collapse_check(torch.stack(list(recent_targets)))
