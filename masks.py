@@ -40,7 +40,7 @@ class Grid(NamedTuple):
 
 
 class Mask(NamedTuple):
-    context: Tensor  # (B, K)
+    context: Tensor  # (B, K), or one row that all clips share
     target: Tensor  # (B, M)
 
     def to(self, device: torch.device) -> "Mask":
@@ -48,6 +48,8 @@ class Mask(NamedTuple):
         return Mask(*(indices.to(device, non_blocking=without_waiting) for indices in self))
 
     def select(self, clips: slice) -> "Mask":
+        if len(self.context) == 1:
+            return self
         return Mask(self.context[clips].contiguous(), self.target[clips].contiguous())
 
 
@@ -61,7 +63,7 @@ def draw(kind: str, grid: Grid, rng: Generator) -> list[Mask]:
         shortest = max(1, grid.time * 3 // 8)
         longest = max(1, grid.time * 5 // 8)
         time_steps = int(rng.integers(shortest, longest + 1))
-        return [future(grid, time_steps * TUBELET, clips=GROUP)]
+        return [future(grid, time_steps * TUBELET)]
     if kind == "random":
         return [random(grid, rng)]
     causal = kind == "causal"
@@ -70,9 +72,9 @@ def draw(kind: str, grid: Grid, rng: Generator) -> list[Mask]:
     return [short_range, long_range]
 
 
-def future(grid: Grid, context_frames: int, clips: int = 1) -> Mask:
+def future(grid: Grid, context_frames: int) -> Mask:
     """See the first frames, and predict the rest."""
-    tokens = torch.arange(grid.size).expand(clips, -1)
+    tokens = torch.arange(grid.size)[None]
     now = context_frames // TUBELET * grid.rows * grid.columns
     return Mask(context=tokens[:, :now], target=tokens[:, now:])
 

@@ -284,10 +284,12 @@ class Block(nn.Module):
 
     def attention(self, x: Tensor, rope: Rope | None) -> Tensor:
         B, N, D = x.shape
-        q, k, v = self.qkv(x).view(B, N, 3, self.heads, -1).unbind(2)  # (B, N, heads, d)
+        qkv = self.qkv(x).view(B, N, 3 * self.heads, -1)
+        qk, v = qkv.split([2 * self.heads, self.heads], dim=2)
         if rope is not None:
-            q, k = rotate(q, rope), rotate(k, rope)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, heads, N, d)
+            qk = rotate(qk, rope)  # queries and keys are turned alike, so both at once
+        q, k = qk.transpose(1, 2).chunk(2, dim=1)  # (B, heads, N, d)
+        v = v.transpose(1, 2)
         if x.is_cpu and N <= 256:  # on short sequences the formula beats torch's fused kernel
             weights = (q / math.sqrt(q.shape[-1]) @ k.mT).softmax(dim=-1)  # (B, heads, N, N)
             x = weights @ v

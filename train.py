@@ -328,29 +328,36 @@ class Muon(Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        beta = 0.95  # how much of the gradients' running average each step keeps
-        for weight in group["params"]:
-            if not self.state[weight]:
-                self.state[weight]["average"] = torch.zeros_like(weight)
-            average = self.state[weight]["average"]
-            average.lerp_(weight.grad, 1 - beta)
-            update = weight.grad.lerp(average, beta)  # Nesterov's look ahead
-            update = orthogonalise(update.to(self.dtype))
-            # This gives the update a root mean square of about 0.4, twice that of AdamW's.
-            scale = 0.4 * math.sqrt(max(weight.shape))
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.sub_(update, alpha=group["lr"] * scale)
+        # The matrices are small, so it is faster to work on all of one shape at once.
+        for shape in {weight.shape for weight in group["params"]}:
+            weights = [weight for weight in group["params"] if weight.shape == shape]
+            updates = orthogonalise(torch.stack([self.momentum(weight) for weight in weights]))
+            # This gives an update a root mean square of about 0.4, twice that of AdamW's.
+            scale = 0.4 * math.sqrt(max(shape))
+            for weight, update in zip(weights, updates):
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(update, alpha=group["lr"] * scale)
+
+    def momentum(self, weight: Tensor) -> Tensor:
+        """The running average of a weight's gradients, with Nesterov's look ahead."""
+        assert weight.grad is not None
+        beta = 0.95  # how much of the average each step keeps
+        if not self.state[weight]:
+            self.state[weight]["average"] = torch.zeros_like(weight)
+        average = self.state[weight]["average"]
+        average.lerp_(weight.grad, 1 - beta)
+        return weight.grad.lerp(average, beta).to(self.dtype)
 
 
 def orthogonalise(X: Tensor) -> Tensor:
-    """The Newton-Schulz iteration, which brings a matrix's singular values roughly to 1."""
-    if X.shape[0] > X.shape[1]:  # a wide matrix has the smaller A
-        return orthogonalise(X.T.contiguous()).T
+    """The Newton-Schulz iteration, which brings each matrix's singular values roughly to 1."""
+    if X.shape[-2] > X.shape[-1]:  # a wide matrix has the smaller A
+        return orthogonalise(X.mT.contiguous()).mT
     # Each round turns a singular value s into a s + b s^3 + c s^5, which lifts the small ones most.
     a, b, c = 3.4445, -4.775, 2.0315
-    X = X / X.norm().clamp(min=1e-7)
+    X = X / X.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
     for _ in range(3):  # five rounds are usual, and three are enough for the toy
-        A = X @ X.T
+        A = X @ X.mT
         X = a * X + (b * A + c * A @ A) @ X
     return X
 

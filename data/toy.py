@@ -9,6 +9,8 @@ objects and does not touch them. Lengths are in 32nds of the frame, with y down,
     filmed = add_noise(videos[0], 1.0, rng)       # (16, 64, 64, 3), as a poor camera sees it
 """
 
+import functools
+
 import numpy as np
 import torch
 from numpy.random import Generator
@@ -267,16 +269,22 @@ def add_noise(video: Tensor, strength: float, rng: Generator) -> Tensor:
 
     # Haze: a grey for each point of a 3 x 3 grid, blended linearly into the pixels between.
     greys = 55 + 40 * rng.standard_normal((frames, 3, 3), np.float32)
-    distance = np.abs(np.linspace(0, 2, side)[:, None] - np.arange(3))  # of a pixel from a point
-    blend = np.maximum(1 - distance, 0).astype(np.float32)  # (side, 3)
-    haze = blend @ greys @ blend.T.repeat(3, axis=1)
+    haze = blend(side) @ greys @ blend(side).T.repeat(3, axis=1)
 
     # Grain: each colour of each pixel is off by up to 16. Whole bytes are the fastest to draw.
-    grain = rng.integers(-128, 128, clean.shape, np.int8) // 8
+    grain = np.frombuffer(rng.bytes(clean.size), np.uint8).reshape(clean.shape) // 8
+    grain = grain.view(np.int8) - 16
 
     contrast = 1 - 0.3 * strength  # leaves room for the haze below white
     noisy = flicker * contrast * clean + strength * (haze + grain)
     return torch.from_numpy(noisy.round().clip(0, 255).astype(np.uint8).reshape(video.shape))
+
+
+@functools.cache
+def blend(side: int) -> np.ndarray:
+    """How much each pixel of a row takes from each of three evenly spaced points: (side, 3)."""
+    distance = np.abs(np.linspace(0, 2, side)[:, None] - np.arange(3))
+    return np.maximum(1 - distance, 0).astype(np.float32)
 
 
 def lone_objects(

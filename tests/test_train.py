@@ -380,7 +380,7 @@ def test_blocks_compile_whole_and_for_masks_of_any_length():
             block.compile(dynamic=True, fullgraph=True, backend=backend)
     videos, counts = torch.zeros(2, 16, 16, 16, 3), []
     for seen in (4, 6, 10, 14):
-        net(videos, [masks.future(net.config.grid(16, 16), seen, clips=2)])
+        net(videos, [masks.future(net.config.grid(16, 16), seen)])
         counts.append(len(graphs))
     assert 0 < counts[0] == counts[-1]
 
