@@ -33,6 +33,8 @@ def choose_device(name: str | torch.device | None, small: bool) -> torch.device:
     kind, _, number = str(name).partition(":")
     if kind not in kinds or not (number or "0").isdecimal():
         raise BadInput(f"--device {name}: not on this machine; use {' or '.join(kinds)}")
+    if kind == "cpu":
+        keep_freed_memory()
     if kind != "cuda":
         return torch.device(kind)
 
@@ -44,6 +46,15 @@ def choose_device(name: str | torch.device | None, small: bool) -> torch.device:
     # cuDNN's attention plans again for each new length of sequence, and masks have a hundred.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", index)
+
+
+def keep_freed_memory() -> None:
+    """Spare a small model the page faults that take a seventh of its time on Linux.
+
+    malloc gives freed memory back to the system, and must then fetch it for the next batch. It
+    keeps up to twice the largest block that it has seen freed, so we show it a large one.
+    """
+    torch.empty(30 * 2**20, dtype=torch.uint8)
 
 
 def training_dtype(name: str | None, device: torch.device) -> torch.dtype:
