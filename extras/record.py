@@ -8,22 +8,26 @@ visual change), and teleported at that step (a physical one). The same command r
 """
 
 import argparse
+import copy
 import os
 import sys
 import warnings
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.random import Generator, default_rng
+from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
-from common import cli
+from common import cli, hardware
 from common.cli import BadInput, optional
 from common.files import differences
 from data import episodes
 
-Row = dict[str, np.ndarray]
+Row = dict[str, np.ndarray]  # of one step
+Columns = dict[str, np.ndarray]  # of all steps
 FULL = 224  # at this resolution the pixels are those of the released data
 TEST_STEPS, CHANGE = 50, 25  # a multiple of LeWM's frame skip, so that it sees the change at once
 
@@ -67,10 +71,8 @@ class TwoRoom:
         self.env.variation_space["agent"]["color"].set_value(np.array([0, 0, 255], np.uint8))
 
     def physical(self, rng: Generator) -> None:
-        x, y = (
-            112 + rng.choice([-1, 1]) * rng.uniform(13, 91),
-            rng.uniform(21, 203),
-        )  # not in a wall
+        x = 112 + rng.choice([-1, 1]) * rng.uniform(13, 91)  # not in the wall
+        y = rng.uniform(21, 203)
         self.env.agent_position = self.env.agent_position.new_tensor([x, y])
 
 
@@ -123,7 +125,8 @@ class Reacher:
         self.env.reset(seed=int(rng.integers(2**31)))
         self.physics = self.env.env.physics
         self.physics.named.model.mat_rgba["self"] = self.colour
-        simplify(self.physics.model, self.side)
+        if self.side < FULL:
+            without_shadows(self.physics.model)
 
     def policy(self, rng: Generator) -> np.ndarray:
         return rng.uniform(-1, 1, 2)
@@ -154,10 +157,13 @@ class Cube:
 
     def __init__(self, side: int) -> None:
         options = dict(mode="data_collection", visualize_info=False, terminate_at_goal=False)
-        self.env, self.side = (
-            simulator("ogbench.cube_env").CubeEnv(height=side, width=side, **options),
-            side,
-        )
+        self.env = simulator("ogbench.cube_env").CubeEnv(height=side, width=side, **options)
+        self.env.reset()  # builds the model
+        self.env.mark_dirty = lambda: None  # or every reset would build the same model again
+        if side < FULL:
+            without_shadows(self.env.model)
+            coarsen_meshes(self.env.model, cell=0.4 / side)
+            self.env._initialize_renderer()
         oracles = optional("ogbench.manipspace.oracles.plan.cube_plan", "record")
         self.expert = oracles.CubePlanOracle(env=self.env, noise=0.1, noise_smoothing=0.5)
 
@@ -170,7 +176,6 @@ class Cube:
         values = {f"cube.{name}": self.env.variation_space["cube"][name].sample() for name in names}
         self.info = self.env.reset(options={"variation_values": values})[1]
         self.expert.reset(None, self.info)
-        simplify(self.env.model, self.side)
 
     def policy(self, rng: Generator) -> np.ndarray:
         action = np.clip(self.expert.select_action(None, self.info), -1, 1)
@@ -198,10 +203,28 @@ class Cube:
         self.env.set_state(qpos, qvel)
 
 
-def simplify(model: Any, side: int) -> None:
+def without_shadows(model: Any) -> None:
     """On a CPU, shadows and reflections take most of MuJoCo's time. Small frames go without."""
-    if side < FULL:
-        model.light_castshadow[:], model.mat_reflectance[:] = 0, 0
+    model.light_castshadow[:] = 0
+    model.mat_reflectance[:] = 0
+
+
+def coarsen_meshes(model: Any, cell: float) -> None:
+    """Merge the vertices in each cube of `cell` metres, which is about half a pixel.
+
+    The robot has 185,000 triangles, far more than a small frame has pixels. Only the drawing
+    changes, since MuJoCo's contacts use the vertices and not the triangles.
+    """
+    for mesh in range(model.nmesh):
+        vertices = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
+        rows = slice(model.mesh_faceadr[mesh], model.mesh_faceadr[mesh] + model.mesh_facenum[mesh])
+        _, firsts, cells = np.unique(vertices // cell, True, True, axis=0)
+        a, b, c = firsts[cells.ravel()][model.mesh_face[rows]].T  # each triangle's new corners
+        kept = (a != b) & (b != c) & (c != a)
+        model.mesh_face[rows] = np.column_stack([a, b, c])
+        for table in (model.mesh_face, model.mesh_facenormal, model.mesh_facetexcoord):
+            table[rows][: kept.sum()] = table[rows][kept]
+        model.mesh_facenum[mesh] = kept.sum()
 
 
 World = TwoRoom | PushT | Reacher | Cube
@@ -218,76 +241,101 @@ def episode(world: World, rng: Generator, steps: int, may_end: bool) -> list[Row
     rows: list[Row] = []
     ended = False
     while len(rows) <= steps:
-        rows.append(
-            world.state() | {"pixels": world.render(), "action": world.policy(rng).astype("f4")}
-        )
+        row = world.state() | {"pixels": world.render()}
+        row["action"] = world.policy(rng).astype(np.float32)
+        rows.append(row)
         if ended and may_end:
             break
-        ended = world.step(rows[-1]["action"])
+        ended = world.step(row["action"])
     rows[-1]["action"] = rows[-1]["action"] * np.nan  # as in the released files
     return rows
 
 
 def trial(world: World, seed: list[int]) -> list[list[Row]]:
     """An episode, and two replays of its actions in which something happens at step CHANGE."""
-    versions = [untouched := episode(world, default_rng(seed), TEST_STEPS, may_end=False)]
+    untouched = episode(world, default_rng(seed), TEST_STEPS, may_end=False)
+    versions = [untouched]
     for perturb in (world.visual, world.physical):
-        world.reset(rng := default_rng(seed))
-        versions.append(rows := untouched[:CHANGE])
-        for step, (before, now) in enumerate(zip(untouched, untouched[1:]), 1):
-            world.step(before["action"])
+        rng = default_rng(seed)
+        world.reset(rng)
+        rows = untouched[:CHANGE]
+        for step in range(1, len(untouched)):
+            world.step(untouched[step - 1]["action"])
             if step == CHANGE:
                 perturb(rng)
             if step >= CHANGE:
-                rows.append(now | world.state() | {"pixels": world.render()})
+                rows.append(untouched[step] | world.state() | {"pixels": world.render()})
+        versions.append(rows)
     return [
         [row | {"perturbation": np.array(i)} for row in rows] for i, rows in enumerate(versions)
     ]
 
 
-def append(file: Any, recorded: list[list[Row]], side: int) -> None:
+class Recorder(Dataset[Columns | BadInput]):
+    """Item i is episode i, or trial i. It depends on nothing but the seed, whoever makes it."""
+
+    def __init__(self, kind: type[World], side: int, seed: int, test: bool) -> None:
+        self.kind, self.side, self.seed, self.test = kind, side, seed, test
+
+    @cached_property  # each worker process makes a simulator of its own
+    def world(self) -> World:
+        return self.kind(self.side)
+
+    def __getitem__(self, number: int) -> Columns | BadInput:
+        try:
+            world = self.world
+        except BadInput as error:  # raised in a worker, it would come back with a traceback
+            return error
+        seed = [self.seed, self.test, number]
+        if self.test:
+            recorded = trial(world, seed)
+        else:
+            recorded = [episode(world, default_rng(seed), world.steps, may_end=True)]
+        rows = [row for one in recorded for row in one]
+        columns = {key: np.stack([row[key] for row in rows]) for key in rows[0]}
+        columns["pixels"] = episodes.shrink(columns["pixels"], self.side).numpy()
+        return columns | {"ep_len": np.array([len(one) for one in recorded], np.int32)}
+
+
+def append(file: Any, columns: Columns) -> None:
     """Add episodes to the file. `ep_len` grows last, and rows beyond it are written over."""
-    lengths = file["ep_len"][:] if "ep_len" in file else np.zeros(0, "i4")
-    rows, new = [row for one in recorded for row in one], np.array(list(map(len, recorded)), "i4")
-    columns = {key: (lengths.sum(), np.stack([row[key] for row in rows])) for key in rows[0]}
-    columns["pixels"] = lengths.sum(), episodes.shrink(columns["pixels"][1], side).numpy()
-    columns |= {
-        "ep_offset": (len(lengths), lengths.sum() + new.cumsum() - new),
-        "ep_len": (len(lengths), new),
-    }
-    for key, (at, values) in columns.items():
+
+    def write(key: str, start: int, values: np.ndarray) -> None:
         if key not in file:
             shape = values.shape[1:]
             blosc = optional("hdf5plugin", "record").Blosc("lz4") if key == "pixels" else {}
             layout = dict(maxshape=(None, *shape), chunks=(episodes.CHUNK, *shape))
             file.create_dataset(key, (0, *shape), values.dtype, **layout, **blosc)
-        file[key].resize(at + len(values), axis=0)
-        file[key][at:] = values
+        file[key].resize(start + len(values), axis=0)
+        file[key][start:] = values
+
+    before = file["ep_len"][:] if "ep_len" in file else np.zeros(0, np.int32)
+    lengths = columns.pop("ep_len")
+    for key, values in columns.items():
+        write(key, before.sum(), values)
+    write("ep_offset", len(before), before.sum() + lengths.cumsum() - lengths)
+    write("ep_len", len(before), lengths)
     file.flush()
 
 
 def record(args: argparse.Namespace, file: Any) -> None:
-    settings = {
-        "world": args.world,
-        "test": args.test,
-        "seed": args.seed,
-        "resolution": args.resolution,
-    }
+    settings = {key: getattr(args, key) for key in ("world", "test", "seed", "resolution")}
     if len(file) and (changed := differences(dict(file.attrs), settings)):
         raise BadInput(f"{args.out}: holds other episodes ({changed}); use another --out")
     file.attrs.update(settings)
     done = len(file.get("ep_len", [])) // (3 if args.test else 1)
-    if done >= args.episodes:
-        return
-    world = WORLDS[args.world](args.resolution)
-    for i in tqdm(range(done, args.episodes), initial=done, total=args.episodes, unit="episode"):
-        seed = [args.seed, args.test, i]
-        new = (
-            trial(world, seed)
-            if args.test
-            else [episode(world, default_rng(seed), world.steps, True)]
-        )
-        append(file, new, args.resolution)
+    wanted = range(done, args.episodes)
+    recordings = DataLoader(  # a process for each core, with the results in order
+        Recorder(WORLDS[args.world], args.resolution, args.seed, args.test),
+        batch_size=None,
+        sampler=wanted,
+        num_workers=min(hardware.cores(), len(wanted), 16),
+        collate_fn=copy.copy,  # leaves arrays as they are
+    )
+    for columns in tqdm(recordings, initial=done, total=args.episodes, unit="episode"):
+        if isinstance(columns, BadInput):
+            raise columns
+        append(file, columns)
 
 
 def main() -> None:
@@ -303,6 +351,7 @@ def main() -> None:
     args.out = args.out or Path("runs/lewm", f"{args.world}{'-test' * args.test}.h5")
     if sys.platform == "linux":
         os.environ.setdefault("MUJOCO_GL", "egl")  # needs no screen
+        os.environ.setdefault("LP_NUM_THREADS", "0")  # each process draws with its own core
     optional("hdf5plugin", "record")
     args.out.parent.mkdir(parents=True, exist_ok=True)
     try:
