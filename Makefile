@@ -12,7 +12,7 @@ TOGETHER := OMP_NUM_THREADS=1 $(MAKE) --silent --no-print-directory -j 4
 SURPRISE := $(BIN)/python surprise.py > /dev/null
 QUIETLY := TQDM_DELAY=1e9  # with no progress bar, since another job shows one
 
-.PHONY: demo trained untrained copy emergence animation noise study lewm test lint python
+.PHONY: demo trained untrained copy emergence animation noise study lewm gpu test lint python
 
 demo: $(VENV)/core  # train the toy model, and test it on impossible events beside the two baselines
 	$(BIN)/python train.py --keep-every 300
@@ -55,6 +55,14 @@ lewm: $(VENV)/record  # record a world, train a small LeWorldModel on it, probe 
 	$(BIN)/python -m extras.lewm surprise --data $(LEWM)-test.h5 --checkpoint $(LEWM) --out $(LEWM)/test.jsonl
 	$(BIN)/python probe.py --latents $(LEWM)/$(WORLD)-latents.npz --out $(LEWM)
 	$(BIN)/python stats.py $(LEWM)/test.jsonl --out $(LEWM)
+
+DEVICE = $(shell $(BIN)/python -c 'import torch; print("cuda" if torch.cuda.is_available() else "cpu")')
+TINY_cpu := --size toy --resolution 32
+
+gpu: $(VENV)/test  # check CUDA, and time it. OFFICIAL=../vjepa2 adds Meta's code as a peer.
+	$(if $(OFFICIAL),$(BIN)/python -m pip install -q timm einops)
+	TEST_DEVICE=$(DEVICE) $(BIN)/python -m pytest -q tests/test_gpu.py
+	$(BIN)/python -m extras.bench video quadruplet train --device $(DEVICE) $(TINY_$(DEVICE)) $(OFFICIAL:%=--official %)
 
 test: $(VENV)/test
 	$(BIN)/python -m pytest -q

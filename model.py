@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from common import checkpoint
@@ -158,6 +159,11 @@ class VJEPA(nn.Module):
         for target, weight in zip(self.target_encoder.parameters(), self.encoder.parameters()):
             target.lerp_(weight, 1 - momentum)
 
+    def checkpoint_activations(self) -> None:
+        """Trade time for memory: keep only each block's input, and run it again going backward."""
+        self.encoder.body.checkpointing = True
+        self.predictor.body.checkpointing = True
+
     @property
     def device(self) -> torch.device:
         return self.predictor.mask_tokens.device
@@ -247,6 +253,7 @@ class Transformer(nn.Module):
     def __init__(self, config: Config, width: int, depth: int, heads: int, ratio: float) -> None:
         super().__init__()
         self.config = config
+        self.checkpointing = False
         self.head_width = width // heads
         hidden = round(width * ratio)
         self.blocks = nn.ModuleList(Block(width, heads, hidden, config.mlp) for _ in range(depth))
@@ -260,7 +267,10 @@ class Transformer(nn.Module):
         else:
             rope = rope_table(positions, self.head_width, self.config)  # once, for all blocks
         for block in self.blocks:
-            x = block(x, rope)
+            if self.checkpointing:
+                x = torch.utils.checkpoint.checkpoint(block, x, rope, use_reentrant=False)
+            else:
+                x = block(x, rope)
         return self.norm(x)
 
 

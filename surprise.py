@@ -29,6 +29,7 @@ import masks
 import model
 from common import checkpoint, cli, distributed, files, hardware, report, scores, scoring, tables
 from common.scores import Line
+from common.threads import prefetch
 from data import testsets
 from data.footage import Protocol, Video
 from data.testsets import TestSet
@@ -111,7 +112,7 @@ def copy_surprise(clips: Tensor, context: int) -> Tensor:
     """A baseline with no model: expect the last frame seen to stay, and compare the pixels."""
     last_seen = clips[:, context - 1 : context].float()
     future = clips[:, context:].float()
-    return (future - last_seen).abs().flatten(1).mean(dim=1) / 255
+    return (future - last_seen).abs_().flatten(1).mean(dim=1) / 255
 
 
 # --------------------------------------------------------------------------------------------------
@@ -158,8 +159,12 @@ def sliding_windows(video: Video, protocol: Protocol) -> Iterator[Window]:
 
 
 def clips_of(windows: list[Window], device: torch.device) -> Tensor:
-    frames = torch.stack([frame.pixels for window in windows for frame in window.frames])
-    return frames.unflatten(0, (len(windows), -1)).to(device)  # (B, T, H, W, 3)
+    frames = [frame for window in windows for frame in window.frames]
+    # Windows overlap, so each frame is sent to the device once, and they are put together there.
+    distinct = {frame.digest: frame.pixels for frame in frames}
+    sent = {digest: pixels.to(device) for digest, pixels in distinct.items()}
+    clips = torch.stack([sent[frame.digest] for frame in frames])
+    return clips.unflatten(0, (len(windows), -1))  # (B, T, H, W, 3)
 
 
 def fast_surprise(net: model.VJEPA, windows: list[Window], contexts: Sequence[int]) -> Tensor:
@@ -187,11 +192,20 @@ def fast_surprise(net: model.VJEPA, windows: list[Window], contexts: Sequence[in
 
 @torch.no_grad()
 def any_surprise(
-    function: SurpriseFunction, device: torch.device, windows: list[Window], contexts: Sequence[int]
+    function: SurpriseFunction,
+    device: torch.device,
+    batch_size: int,
+    windows: list[Window],
+    contexts: Sequence[int],
 ) -> Tensor:
     """What `fast_surprise` is for a V-JEPA, for a model of which we know only its function."""
-    clips = clips_of(windows, device).float()
-    return torch.stack([checked(function(clips.clone(), c), len(clips)) for c in contexts])
+    errors = torch.empty(len(contexts), len(windows), dtype=torch.float64)
+    for first in range(0, len(windows), batch_size):
+        some = slice(first, first + batch_size)
+        for row, context in enumerate(contexts):
+            clips = clips_of(windows[some], device).float()  # anew, as the function may change them
+            errors[row, some] = checked(function(clips, context), len(clips))
+    return errors
 
 
 def checked(errors: Any, count: int) -> Tensor:
@@ -232,7 +246,7 @@ def score_videos(
 
     # A thread decodes the next batch while the model works on this one.
     errors_of: dict[bytes, list[float]] = {}
-    for batch in scoring.prefetch(batches()):
+    for batch in prefetch(batches()):
         progress(f"window at frame {batch[0].start}")
         errors = measure(batch, protocol.contexts)  # (contexts, B)
         for window, by_context in zip(batch, errors.T.tolist()):
@@ -278,8 +292,9 @@ def evaluate(
 ) -> list[Line]:
     """Score a V-JEPA, or any function like `copy_surprise`. docs/surprise.md has the keywords."""
     test = data if isinstance(data, TestSet) else TestSet(data, resolution=resolution, **flags)
-    is_toy = scorer.config.is_toy if isinstance(scorer, model.VJEPA) else test.is_toy
-    device = hardware.choose_device(device, small=is_toy)
+    net = scorer if isinstance(scorer, model.VJEPA) else None
+    config = net.config if net else model.SIZES["L"]  # a function gets the paper's frames
+    device = hardware.choose_device(device, small=config.is_toy if net else test.is_toy)
     distributed.join(device)
 
     # The protocol is which frames are kept, and the windows and contexts. The flags may change it.
@@ -287,19 +302,19 @@ def evaluate(
     #   IntPhys, GRASP    every 2nd and every 10th frame, windows of 16, contexts 2 to 10 (Table S3)
     #   InfLevel          every 5th frame, windows of 32, contexts 4 to 20
     #   the toy test      every frame, windows of 16, contexts 4 and 8
+    patch = config.patch if net else 1
+    protocol = test.protocol(resolution or config.resolution, fps or config.fps, patch)
+    batch_size = windows_in_a_batch(config, protocol, device)
+
     measure: Measure
-    if isinstance(scorer, model.VJEPA):
-        config = scorer.config
-        protocol = test.protocol(config.resolution, fps or config.fps, config.patch)
-        measure = partial(fast_surprise, scorer.to(device))
+    if net:
+        measure = partial(fast_surprise, net.to(device))
         name = name or config.name
-        weights = weights or checkpoint.fingerprint(scorer)
+        weights = weights or checkpoint.fingerprint(net)
         # Never bfloat16 unasked: it would round away the difference between a pair's two videos.
         dtype = dtype or ("float16" if device.type == "cuda" else "float32")
     else:
-        config = model.SIZES["L"]  # where the caller does not say, the paper's
-        protocol = test.protocol(resolution or config.resolution, fps or config.fps)
-        measure = partial(any_surprise, scorer, device)
+        measure = partial(any_surprise, scorer, device, batch_size)
         name = name or getattr(scorer, "__name__", type(scorer).__name__)
         weights = weights or fingerprint(scorer, protocol, device)
         dtype = dtype or "float32"
@@ -307,7 +322,6 @@ def evaluate(
     videos = test.videos(protocol)
     count = cli.counted(len(videos), "video")
     distributed.print_main(f"Scoring {count} with {name} on {device} in {dtype}, into {out}")
-    batch_size = windows_in_a_batch(config, protocol, device)
     score = partial(score_videos, measure, protocol, batch_size)
     settings = {"weights": weights, "dtype": f"torch.{dtype}", **test.settings, **asdict(protocol)}
     about = {"model": name, "settings": settings} | ({} if step is None else {"step": step})

@@ -383,7 +383,10 @@ def main() -> None:
     # A clip of a video file comes from a random moment, with Table S1's random crop and flip.
     shape = clips.Shape(masks.GROUP, config.frames, config.resolution, config.fps)
     source = clips.source(shape, args.data, args.video_fraction, args.frame_fraction, args.clips)
-    parts = loader.split(recipe.batch, args.micro_batch or usual_micro_batch(config), masks.GROUP)
+    micro_batch, checkpointing = fit_in_memory(config)
+    if args.activation_checkpointing is not None:
+        checkpointing = args.activation_checkpointing
+    parts = loader.split(recipe.batch, args.micro_batch or micro_batch, masks.GROUP)
     device = hardware.choose_device(args.device, small=config.is_toy)
     dtype = hardware.training_dtype(args.dtype, device)
     distributed.join(device, timeout=timedelta(hours=1))
@@ -400,6 +403,8 @@ def main() -> None:
         net.load_state_dict(start.state_dict())
     del start
     net.to(device)
+    if checkpointing:
+        net.checkpoint_activations()
     if not config.is_toy and recipe.steps * recipe.batch >= 1000:  # enough to repay a minute or two
         compile_blocks(net)
 
@@ -431,11 +436,27 @@ def choose_recipe(args: argparse.Namespace, config: model.Config) -> Recipe:
     return recipe
 
 
-def usual_micro_batch(config: model.Config) -> int:
-    """Clips on a device at once, for about 24 GB."""
+def fit_in_memory(config: model.Config) -> tuple[int, bool]:
+    """A micro-batch for a GPU of 24 GB, and whether that takes activation checkpointing."""
     if config.is_toy:
-        return masks.GROUP
-    return 8 if config.width <= 768 else 4 if config.width <= 1024 else 2
+        return masks.GROUP, False
+    with torch.device("meta"):  # shapes without memory
+        net = model.VJEPA(config)
+    # A weight takes 4 bytes. One that learns has a gradient, AdamW's two moments and a copy in
+    # bfloat16 too. Of the 24 GB, CUDA itself and the gaps between tensors get 3.
+    weights = sum(p.numel() * (18 if p.requires_grad else 4) for p in net.parameters())
+    room = 21e9 - weights
+
+    # For the backward pass a block keeps about 60 bytes for each channel of each token. Over a
+    # clip's two masks, the encoder gets up to half of the tokens, and the predictor all, twice.
+    tokens = config.grid(config.frames, config.resolution).size
+    encoder = tokens / 2 * config.width * config.depth
+    predictor = 2 * tokens * config.predictor_width * config.predictor_depth
+    clip = 60 * (encoder + predictor)
+    checkpointing = room < 4 * clip  # fewer than 4 clips would leave a GPU partly idle
+    if checkpointing:  # every block's input, and all of one block
+        clip /= 8
+    return int(np.clip(room // clip, 1, 8)), checkpointing
 
 
 def parse() -> argparse.Namespace:
@@ -463,6 +484,11 @@ def parse() -> argparse.Namespace:
     hardware.add_device_flag(parser)
     add = parser.add_argument_group("the hardware; it may change when a run resumes").add_argument
     add("--micro-batch", type=count, help="clips on a device at once, 24 at most")
+    add(
+        "--activation-checkpointing",
+        action=argparse.BooleanOptionalAction,
+        help="save memory by running each block twice (default: where 24 GB need it)",
+    )
     add("--workers", type=cli.whole(0, 256), help="decoding processes (default: one for each core)")
     add("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where it is native")
     return parser.parse_args()

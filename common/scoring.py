@@ -5,8 +5,7 @@ import json
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol, TypeVar
@@ -30,7 +29,6 @@ class Scorable(Protocol):
     def checksum(self) -> str: ...
 
 
-T = TypeVar("T")
 V = TypeVar("V", bound=Scorable)
 Progress = Callable[[str], None]
 
@@ -144,12 +142,3 @@ def resume(file: BinaryIO, videos: Sequence[Scorable], settings: dict[str, Any])
                 raise BadInput(f"{video}: has changed since it was scored in {out}; {advice}")
     file.truncate(file.tell() - len(rest))
     return lines
-
-
-def prefetch(items: Iterator[T]) -> Iterator[T]:
-    """The same items, each made in a thread while the one before is in use."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item

@@ -115,6 +115,11 @@ def decode(packets: Iterable[av.Packet]) -> Iterator[av.VideoFrame]:
 
 
 def image(path: Path) -> av.VideoFrame:
+    # To open a PNG file, FFmpeg decodes it once merely to learn its size. This halves the time.
+    content = path.read_bytes() if path.suffix == ".png" and os.path.isfile(path) else b""
+    if content.startswith(b"\x89PNG"):
+        for frame in av.CodecContext.create("png", "r").decode(av.Packet(content)):
+            return frame
     with opened(path) as file:
         for frame in decode(file.demux(video=0)):
             return frame

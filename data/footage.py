@@ -6,13 +6,14 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from common.cli import BadInput
+from common.threads import parallel_map
 from data import toy_events, video
 from data.episodes import Episode
 
@@ -114,8 +115,10 @@ class ImageFolder(Video):
         return str(self.path)
 
     def pictures(self, protocol: Protocol) -> Iterator[Timed]:
-        for number, name in protocol.kept(enumerate(self.names)):
-            yield number, resize(video.image(self.path / name), protocol.resolution)
+        def picture(number: int) -> Timed:
+            return number, resize(video.image(self.path / self.names[number]), protocol.resolution)
+
+        return parallel_map(picture, protocol.kept(range(len(self.names))))
 
     def count(self, protocol: Protocol) -> int:
         return len(self.names[:: protocol.skip])
@@ -197,16 +200,30 @@ def resize(picture: np.ndarray, side: int, square: bool = False) -> np.ndarray:
 
     That reads only two rows and two columns for each one it writes, so only those become floats.
     """
-    shortest = min(picture.shape[:2])
-    for _ in ("rows", "columns"):
-        length = shortest if square else len(picture)
-        margin = (len(picture) - length) // 2
-        centres = margin + ((np.arange(side) + 0.5) * length / side - 0.5).clip(0, length - 1)
-        before = picture[np.floor(centres).astype(int)].astype("f4")
-        after = picture[np.ceil(centres).astype(int)].astype("f4")
-        share = (centres % 1).astype("f4")[:, None, None]
-        picture = (before + (after - before) * share).swapaxes(0, 1)
-    return picture
+    height, width, _ = picture.shape
+    shortest = min(height, width)
+    above, below, down = neighbours(height, shortest if square else height, side, channels=1)
+    left, right, across = neighbours(width, shortest if square else width, side, channels=3)
+
+    def blend(before: np.ndarray, after: np.ndarray, share: np.ndarray) -> np.ndarray:
+        before = before.astype(np.float32, copy=False)
+        return before + (after.astype(np.float32, copy=False) - before) * share
+
+    # NumPy is fastest along long rows, so each is taken as r, g, b, r, g, b ...
+    rows = blend(picture[above].reshape(side, -1), picture[below].reshape(side, -1), down[:, None])
+    return blend(rows.take(left, axis=1), rows.take(right, axis=1), across).reshape(side, side, 3)
+
+
+@lru_cache(maxsize=64)
+def neighbours(length: int, used: int, side: int, channels: int) -> tuple[np.ndarray, ...]:
+    """The old pixels on both sides of each new one, and how far it lies towards the second."""
+    margin = (length - used) // 2
+    centres = margin + ((np.arange(side) + 0.5) * used / side - 0.5).clip(0, used - 1)
+    centres = centres.repeat(channels)
+    channel = np.tile(np.arange(channels), side)
+    before = channels * np.floor(centres).astype(int) + channel
+    after = channels * np.ceil(centres).astype(int) + channel
+    return before, after, (centres % 1).astype(np.float32)
 
 
 def labelled(

@@ -32,7 +32,7 @@ import masks
 import model
 import surprise
 import train
-from common import cli, hardware, tables
+from common import cli, hardware
 from common.cli import BadInput
 from data import own, video_clips
 from data.benchmarks import SHORT
@@ -40,9 +40,7 @@ from data.footage import Protocol, Video
 from extras import peers
 
 PEER_BATCH = 2  # windows at a time, as in the official evaluation
-Job = Callable[
-    [int], tuple[Tensor, int]
-]  # from a round's number to its results, and how many units they are
+Job = Callable[[int], tuple[Tensor, int]]  # a round's number to its results, and their units
 UNITS = {"video": "window", "quadruplet": "window", "train": "clip", "load": "clip"}
 TOLERANCE = {"video": 1e-4, "quadruplet": 1e-4, "train": 1e-2, "load": 0.05}
 mine: dict[str, Any] = {}  # in a contender's process: its job, and the arithmetic that it has done
@@ -52,10 +50,13 @@ def prepare(work: str, args: argparse.Namespace) -> None:
     """Random weights in each contender's format, and videos of noise, which never repeats."""
     if work != "load":
         peers.write_weights(model.SIZES[args.size], args.resolution, args.folder)
-    a, b = default_rng(0).integers(
-        256, size=(2, 49, args.resolution, args.resolution, 3), dtype=np.uint8
-    )
-    videos = {"video": [a[:18]], "quadruplet": [a, np.r_[a[:25], b[25:]], b, np.r_[b[:25], a[25:]]]}
+    side = args.resolution
+    noise = default_rng(0).integers(256, size=(214, side, side, 3), dtype=np.uint8)
+    a, b = noise[:49], noise[49:98]
+    videos = {
+        "video": [noise if args.gpu else noise[:18]],  # 100 windows, or 2
+        "quadruplet": [a, np.r_[a[:25], b[25:]], b, np.r_[b[:25], a[25:]]],
+    }
     for i, frames in enumerate(videos.get(work, [])):
         (args.folder / f"video{i}").mkdir()
         for j, frame in enumerate(frames):
@@ -115,7 +116,8 @@ def training(who: str, args: argparse.Namespace, device: torch.device) -> Job:
         step = peers.trainer(peers.MODELS[who](args).to(device), dtype)
         return lambda turn: (step(*batch(turn)), args.batch)
     net = load_counted(args.folder).to(device)
-    train.compile_blocks(net)
+    if not model.SIZES[args.size].is_toy:  # as in train.py
+        train.compile_blocks(net)
     optimizers = train.make_optimizers(net, train.PAPER, dtype)
 
     def ours(turn: int) -> tuple[Tensor, int]:
@@ -192,7 +194,7 @@ def peak_flops(work: str, args: argparse.Namespace) -> float:
     return 2 * side**3 / min(seconds)
 
 
-def contest(work: str, args: argparse.Namespace) -> None:
+def contest(work: str, args: argparse.Namespace) -> list[list[str]]:
     rivals = {"train": ["official"], "load": ["decord"]}.get(work, ["official", "transformers"])
     names = ["peekaboo", *(name for name in rivals if name != "official" or args.official)]
     warmup = 3 if work == "train" else int(work == "load" or args.gpu)
@@ -212,18 +214,29 @@ def contest(work: str, args: argparse.Namespace) -> None:
         return statistics.median(one[name][key] for one in rounds[warmup:])
 
     rows, ours = [], median("peekaboo", "seconds")
+    what = args.video.name if work == "load" else f"{args.size}, {args.resolution} px"
     for name in names:
         gap = max(np.abs(one[name]["result"] - one["peekaboo"]["result"]).mean() for one in rounds)
         if not gap < TOLERANCE[work] * (10 if args.gpu else 1):
-            raise BadInput(
-                f"{work}: {name}'s results differ from ours by {gap:.2g}, so times mean nothing"
-            )
+            cause = f"{name}'s results differ from ours by {gap:.2g}"
+            raise BadInput(f"{work}: {cause}, so times mean nothing")
         seconds, rate = median(name, "seconds"), median(name, "rate")
-        share = f"{rate / limit:.0%} of {limit / 1e9:,.0f} GFLOP/s" if rate else ""
-        memory = f"{rounds[-1][name]['memory'] / 1e9:.1f}"
-        rows.append([name, f"{seconds:.3g}", f"{seconds / ours:.2f}", memory, f"{gap:.1g}", share])
-    head = [work, f"s a {UNITS[work]}", "ratio", "peak GB", "difference", "of peak FLOP/s"]
-    print(tables.table(head, rows), flush=True)
+        cells = [
+            f"{work}: {what}",
+            name,
+            f"{seconds:.3g} a {UNITS[work]}",
+            f"{seconds / ours:.2f}",
+            f"{rate / limit:.0%} of {limit / 1e9:,.0f} GFLOP/s" if rate else "",
+            f"{rounds[-1][name]['memory'] / 1e9:.1f}",
+            f"{gap:.1g}",
+        ]
+        rows.append(cells)
+    return rows
+
+
+def markdown(rows: list[list[str]]) -> str:
+    head = ["work", "code", "seconds", "ratio", "share of peak FLOP/s", "peak GB", "difference"]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
 
 
 def main() -> None:
@@ -232,29 +245,27 @@ def main() -> None:
     add("work", nargs="+", choices=UNITS)
     add("--official", type=Path, help="a checkout of github.com/facebookresearch/vjepa2")
     add("--video", type=Path, help="a file of a steady frame rate, to load clips from")
-    add("--size", choices=["B", "L", "H"], help="default: L, but B to train on a CPU")
+    add("--size", choices=model.SIZES, help="default: L, but B to train on a CPU")
     add("--resolution", type=int, choices=range(32, 385, 16), default=224, metavar="PIXELS")
     add("--stride", type=cli.whole(1), default=2, help="between a quadruplet's windows")
-    add(
-        "--batch",
-        type=cli.whole(1, 24),
-        help="clips in a training step (default: 2, or 8 on a GPU)",
-    )
+    add("--batch", type=cli.whole(1, 24), help="clips in a step (default: 2, or 8 on a GPU)")
     add("--rounds", type=cli.whole(1), default=3)
     hardware.add_device_flag(parser)
     args = parser.parse_args()
     if args.official and not (args.official / "src/models/predictor.py").exists():
         raise BadInput(f"{args.official}: not a checkout of vjepa2; give its top folder")
-    if ("train" in args.work and not args.official) or ("load" in args.work and not args.video):
-        parser.error("train needs --official, and load needs --video")
+    if "load" in args.work and not args.video:
+        parser.error("load needs --video")
     device = hardware.choose_device(args.device, small=False)
-    print(f"On {torch.cuda.get_device_name() if device.type == 'cuda' else device}")
-    args.gpu = gpu = device.type != "cpu"
-    size = args.size
-    args.batch = args.batch or (8 if gpu else 2)
+    args.gpu = device.type != "cpu"
+    args.batch = args.batch or (8 if args.gpu else 2)
+
+    rows, size = [], args.size
     for work in args.work:
-        args.size = size or ("B" if work == "train" and not gpu else "L")
-        contest(work, args)
+        args.size = size or ("B" if work == "train" and not args.gpu else "L")
+        rows += contest(work, args)
+    place = torch.cuda.get_device_name() if device.type == "cuda" else str(device)
+    print(f"On {place}, with torch {torch.__version__}:\n\n{markdown(rows)}")
 
 
 if __name__ == "__main__":

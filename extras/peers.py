@@ -98,7 +98,8 @@ def surprise(peer: Any, dtype: torch.dtype, windows: Tensor) -> Tensor:
     side = windows.shape[2] // 16
     found = []
     for context in SHORT:
-        mask = masks.future(masks.Grid(8, side, side), context).to(windows.device)
+        future = masks.future(masks.Grid(8, side, side), context).to(windows.device)
+        mask = masks.Mask(*(row.expand(len(windows), -1) for row in future))  # a row for each clip
         with hardware.autocast(windows.device, dtype):
             found.append(errors(peer.predict(videos, mask, 0), peer.targets(videos), mask))
     return torch.stack(found, dim=1)  # (windows, contexts)

@@ -29,10 +29,10 @@ TINY = model.Config(
 )
 
 os.environ["PYTHONPATH"] = f"{ROOT}:{ROOT / 'tests'}"  # the extras are run by their paths
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # tolerances and process counts here are a CPU's
-os.environ["OMP_NUM_THREADS"] = (
-    "1"  # tiny models gain nothing from more, and subprocesses share the cores
-)
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # `make gpu` sets it, for test_gpu.py
+if DEVICE == "cpu":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # tolerances and process counts here are a CPU's
+os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more
 torch.set_num_threads(1)
 hypothesis.settings.register_profile(
     "quick", max_examples=30, deadline=None, derandomize=True, database=None
@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        torch.accelerator, "current_accelerator", lambda **_: None
+        torch.accelerator, "current_accelerator", lambda *_, **__: None
     )  # nor Apple's GPU
 
 

@@ -1,10 +1,12 @@
 """The benchmark's contenders compute the same thing. Nothing here is timed."""
 
+import subprocess
+import sys
 from argparse import Namespace
 from dataclasses import replace
 
 import pytest
-from conftest import TINY
+from conftest import ROOT, TINY
 
 import model
 from extras import bench
@@ -12,7 +14,7 @@ from extras import bench
 
 def test_we_match_transformers_on_a_quadruplet_with_less_arithmetic(monkeypatch, tmp_path):
     monkeypatch.setitem(model.SIZES, "B", replace(TINY, width=48))
-    args = Namespace(size="B", resolution=32, stride=16, folder=tmp_path, device=None)
+    args = Namespace(size="B", resolution=32, stride=16, folder=tmp_path, device=None, gpu=False)
     bench.prepare("quadruplet", args)
     played = {}
     for who in ("peekaboo", "transformers"):
@@ -26,6 +28,18 @@ def test_we_match_transformers_on_a_quadruplet_with_less_arithmetic(monkeypatch,
     block = 2 * 12 * 384**2 + 4 * 32 * 384
     flop = played["peekaboo"]["rate"] * played["peekaboo"]["seconds"] * 12
     assert flop == pytest.approx(32 * 32 * 12 * block, rel=0.01)
+
+
+def test_make_gpu_runs_the_checks_and_ends_in_a_table(command):
+    words = ["make", "-n", "-s", "-C", ROOT, "gpu", "DEVICE=cpu", f"VENV={sys.prefix}"]
+    *_, checks, benchmark = subprocess.check_output(words, text=True).splitlines()
+    assert checks.startswith("TEST_DEVICE=cpu") and (ROOT / checks.split()[-1]).is_file()
+    _, _, _, *flags = benchmark.split()
+    flags.remove("video")  # it takes the same path as the quadruplet
+    table = command("extras/bench.py", *flags, "--rounds", 1, "--stride", 16)
+    rows = [line.split(" | ") for line in table.splitlines()[4:]]
+    assert [row[1] for row in rows] == ["peekaboo", "transformers", "peekaboo"]
+    assert rows[0][3] == "1.00" and float(rows[1][-1].strip("| ")) < 1e-5
 
 
 def test_a_folder_that_is_no_checkout_is_refused(refusal):

@@ -434,6 +434,7 @@ def test_a_closed_terminal_still_gets_a_checkpoint():
 
 @pytest.mark.parametrize("text", ['{"step": 1, "loss": 0.5}\n', "my notes"])
 def test_someone_elses_log_is_left_alone(small_b, refusal, text):
+    small_b += ["--steps", 1, "--batch", 2]
     Path("log.jsonl").write_text(text)
     assert "log.jsonl: exists, and is not our log" in refusal(*small_b, "--out", ".")
     assert Path("log.jsonl").read_text() == text
