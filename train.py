@@ -331,12 +331,13 @@ class Muon(Optimizer):
         # The matrices are small, so it is faster to work on all of one shape at once.
         for shape in {weight.shape for weight in group["params"]}:
             weights = [weight for weight in group["params"] if weight.shape == shape]
-            updates = orthogonalise(torch.stack([self.momentum(weight) for weight in weights]))
+            momenta = torch.stack([self.momentum(weight) for weight in weights])
+            updates = orthogonalise(momenta.flatten(2))  # a convolution counts as a matrix too
             # This gives an update a root mean square of about 0.4, twice that of AdamW's.
-            scale = 0.4 * math.sqrt(max(shape))
+            scale = 0.4 * math.sqrt(max(updates.shape[1:]))
             for weight, update in zip(weights, updates):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(update, alpha=group["lr"] * scale)
+                weight.sub_(update.view(shape), alpha=group["lr"] * scale)
 
     def momentum(self, weight: Tensor) -> Tensor:
         """The running average of a weight's gradients, with Nesterov's look ahead."""

@@ -20,7 +20,8 @@ Checkpoint = dict[str, Any]
 FORMAT = 1
 NAME = "checkpoint.pt"
 TOY = Path("runs/toy", NAME)
-UNSTATED = {"hold": 0.0, "predictor_mlp_ratio": 4.0}  # settings that version 0.1 did not record
+# Settings that version 0.1 did not record: two of a V-JEPA, and two of LeWorldModel.
+UNSTATED = {"hold": 0.0, "predictor_mlp_ratio": 4.0, "encoder": "vit", "muon": False}
 HOW_TO_GET_ONE = "train one with train.py, or convert released weights with extras.convert"
 
 

@@ -84,6 +84,12 @@ def cores() -> int:
     return max(1, (given or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
+def memory() -> int:
+    """This process's share of the machine's memory, in bytes."""
+    whole = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return whole // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def has_compiler(device: torch.device) -> bool:
     try:
         torch.compile(torch.sin)(torch.zeros(2, device=device))

@@ -2,7 +2,7 @@
 
 A file has a row for each step (pixels, action, the true state), and `ep_offset` and `ep_len` say
 where each episode lies. It may hold 100 GB, and reading one frame unpacks a hundred. So episodes
-are read whole, and only so many at a time.
+are read whole, and kept at the model's resolution.
 """
 
 import math
@@ -16,12 +16,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from tqdm import tqdm
 
+from common import hardware
 from common.cli import BadInput, counted, optional
 
 CHUNK = 100  # frames that are compressed together
 LONGEST = 10_000  # steps in an episode
-POOL_BYTES, POOL_STEPS = 2**31, 100  # training holds this much in memory, for this many steps
+# Of a set that does not fit in memory, training holds this much, for this many steps.
+POOL_BYTES, POOL_STEPS = 2**31, 100
 
 ALL = slice(None)
 # Each environment's quantities, as a column and a part of it. A file is of the first that fits.
@@ -48,6 +51,12 @@ QUANTITIES = {
     },
     "tworoom": {"agent position": ("proprio", slice(0, 2))},
 }
+# These are angles that wrap round, so two very different numbers may give the same picture.
+ANGLES = {
+    "cube": ["effector yaw", "block yaw"],
+    "reacher": ["joint position"],
+    "pusht": ["block angle"],
+}
 
 
 class Episode(NamedTuple):
@@ -71,9 +80,8 @@ class Episode(NamedTuple):
             yield from (file["pixels"][begin:end] for begin, end in zip(cuts, cuts[1:]))
 
     def pixels(self, side: int) -> Tensor:
-        return torch.cat(
-            [shrink(chunk, side) for chunk in self.chunks()]
-        )  # (length, side, side, 3)
+        """(length, side, side, 3)"""
+        return torch.cat([shrink(chunk, side) for chunk in self.chunks()])
 
     def actions(self) -> np.ndarray:
         """Action t leads from frame t to the next. The last leads nowhere, and is NaN or stale."""
@@ -82,15 +90,14 @@ class Episode(NamedTuple):
         return actions
 
     def quantities(self) -> dict[str, np.ndarray]:
-        rows, known = (
-            slice(self.start, self.start + self.length),
-            QUANTITIES[environment(self.path)],
-        )
-        with opened(self.path) as file:
-            return {
-                name: file[key][rows].reshape(self.length, -1)[:, part]
-                for name, (key, part) in known.items()
-            }
+        """The true state at each step. An angle is given as it is stored, and as sine and cosine."""
+        world = environment(self.path)
+        found = {}
+        for name, (key, part) in QUANTITIES[world].items():
+            found[name] = values = self.column(key).reshape(self.length, -1)[:, part]
+            if name in ANGLES.get(world, []):
+                found[f"{name}, sin and cos"] = np.hstack([np.sin(values), np.cos(values)])
+        return found
 
     def clips(self, frames: int, side: int) -> tuple[Tensor, dict[str, np.ndarray]]:
         """As many whole clips as the episode holds, and the truth for each of their frames."""
@@ -183,11 +190,12 @@ def environment(path: Path) -> str:
 
 
 class Pools:
-    """Episodes to train on. Those in memory at a step are its pool, and pools take turns."""
+    """Episodes to train on: all at once if they fit in half of the memory, or else in turns."""
 
     def __init__(self, episodes: list[Episode], side: int) -> None:
         size = sum(episode.length for episode in episodes) * side * side * 3
-        count = min(math.ceil(size / POOL_BYTES), len(episodes))
+        fits = size <= hardware.memory() / 2
+        count = 1 if fits else min(math.ceil(size / POOL_BYTES), len(episodes))
         self.pools, self.side = [episodes[i::count] for i in range(count)], side
         self.held: dict[Episode, Tensor] = {}
         self.name = name(episodes)
@@ -199,7 +207,8 @@ class Pools:
         pool = self.pools[step // POOL_STEPS % len(self.pools)]
         if pool[0] not in self.held:
             self.held.clear()
-            self.held.update((episode, episode.pixels(self.side)) for episode in pool)
+            for episode in tqdm(pool, "loading", unit="episode", leave=False, delay=5):
+                self.held[episode] = episode.pixels(self.side)
         room = np.array([episode.length - span + 1 for episode in pool])
         chosen = rng.choice(len(pool), count, p=room / room.sum())
         return [(pool[i], start) for i, start in zip(chosen, rng.integers(room[chosen]).tolist())]

@@ -13,7 +13,7 @@ SIGReg forbids that: it asks that z be spread like a standard Gaussian.
 import argparse
 import math
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +21,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from tqdm import trange
 
 import model
@@ -33,6 +34,7 @@ from data.episodes import Episode
 from data.footage import EpisodeVideo
 from extras import lewm_files
 from surprise import write_scores
+from train import Muon
 
 SKIP = 5  # steps of the simulator from one frame to the next; their actions are taken together
 SAVE_EVERY = 20.0  # seconds
@@ -55,6 +57,8 @@ class Config:
     predictor_heads: int = 16
     head_width: int = 64
     predictor_mlp: int = 2048
+    # Fingerprints are made from the repr, and those of older checkpoints must not change.
+    encoder: str = field(default="vit", repr=False)  # or "conv"
 
 
 @dataclass(frozen=True)
@@ -64,12 +68,19 @@ class Recipe:
     lr: float = 5e-5
     sigreg: float = 0.09  # its weight in the loss
     directions: int = 1024
+    muon: bool = False  # Muon in place of AdamW, for the encoder's and its projector's matrices
 
 
-# The whole frame is one patch: in so few steps, models with more of them learned positions worse.
-SMALL = Config(resolution=32, patch=32, width=64, depth=1, heads=2, position_std=1.0, projector=256)
-SMALL = replace(SMALL, predictor_depth=2, predictor_heads=2, head_width=32, predictor_mlp=256)
-BRIEF = Recipe(steps=1500, lr=2e-3, sigreg=0.01, directions=128)
+SMALL = Config(  # for minutes on a CPU; docs/lewm.md gives the reasons
+    encoder="conv",
+    resolution=64,
+    projector=512,
+    predictor_depth=1,
+    predictor_heads=2,
+    head_width=32,
+    predictor_mlp=256,
+)
+BRIEF = Recipe(steps=6000, batch=64, lr=2e-3, sigreg=0.3, directions=64, muon=True)
 SIZES = {"paper": (Config(), Recipe()), "small": (SMALL, BRIEF)}
 
 
@@ -79,15 +90,18 @@ class LeWM(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.config, width = config, config.width
-        self.encoder, self.projector = Encoder(config), projector(config)
+        self.config = config
+        width = config.width
+        self.encoder = ConvEncoder(config) if config.encoder == "conv" else ViT(config)
+        self.projector = projector(config)
         self.action_encoder = nn.Sequential(
             nn.Linear(SKIP * config.actions, 10),
             nn.Linear(10, 4 * width),
             nn.SiLU(),
             nn.Linear(4 * width, width),
         )
-        self.predictor, self.pred_proj = Predictor(config), projector(config)
+        self.predictor = Predictor(config)
+        self.pred_proj = projector(config)
         self.register_buffer("action_mean", torch.zeros(config.actions))
         self.register_buffer("action_std", torch.ones(config.actions))
 
@@ -128,7 +142,7 @@ def projector(config: Config) -> nn.Module:
     )
 
 
-class Encoder(nn.Module):
+class ViT(nn.Module):
     """An image ViT, of V-JEPA's own blocks, with learned positions. Its output is a class token."""
 
     def __init__(self, config: Config) -> None:
@@ -157,6 +171,43 @@ class Encoder(nn.Module):
         for block in self.blocks:
             x = block(x, None)
         return self.norm(x[:, 0])
+
+
+class ConvEncoder(nn.Module):
+    """Our small encoder: three convolutions find features, and each is summed up by where it is."""
+
+    mean_frame: Tensor
+    pixel_std: Tensor
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.convolutions = nn.Sequential(
+            nn.Conv2d(3, 32, kernel_size=4, stride=4),
+            nn.ReLU(),
+            nn.Conv2d(32, 32, kernel_size=4, stride=2, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(32, 64, kernel_size=3, padding=1),
+            nn.ReLU(),
+        )
+        self.out = nn.Linear(3 * 64, config.width)
+        self.register_buffer("mean_frame", torch.zeros(config.resolution, config.resolution, 3))
+        self.register_buffer("pixel_std", torch.ones(()))
+
+    def measure(self, frames: Tensor) -> None:
+        """Most of a frame never changes. Without the mean frame, only the moving things are left."""
+        self.mean_frame = frames.float().mean(dim=0)
+        self.pixel_std = (frames - self.mean_frame).std().clamp(min=1)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        pixels = frames.to(torch.float32, copy=True).sub_(self.mean_frame).div_(self.pixel_std)
+        maps = self.convolutions(pixels.permute(0, 3, 1, 2))  # (B, 64, side, side)
+        # Each map's sum, and its sums weighted by row and by column: how much of the feature there
+        # is, and where. So what is learned of a thing in one place holds in all places.
+        side = maps.shape[-1]
+        axis = torch.linspace(-1, 1, side, device=maps.device)
+        weights = F.pad(torch.cartesian_prod(axis, axis), (1, 0), value=1)  # (side * side, 3)
+        moments = maps.flatten(2) @ weights / side  # (B, 64, 3)
+        return self.out(moments.flatten(1))
 
 
 class Predictor(nn.Module):
@@ -210,6 +261,28 @@ def learning_rate(recipe: Recipe, step: int) -> float:
     return recipe.lr * (1 + math.cos(math.pi * progress)) / 2
 
 
+def make_optimizers(net: LeWM, recipe: Recipe, dtype: torch.dtype) -> list[Optimizer]:
+    if not recipe.muon:
+        return [torch.optim.AdamW(net.parameters(), weight_decay=1e-3, fused=True)]
+    matrices, others = [], []
+    for name, weight in net.named_parameters():
+        is_encoders_matrix = name.startswith(("encoder.", "projector.")) and weight.ndim > 1
+        (matrices if is_encoders_matrix else others).append(weight)
+    muon = Muon(matrices, dtype)
+    muon.param_groups[0]["weight_decay"] = 1e-3
+    return [torch.optim.AdamW(others, weight_decay=1e-3, fused=True), muon]
+
+
+def untrained(config: Config, pools: episodes.Pools, actions: list[np.ndarray]) -> LeWM:
+    """Fresh weights, and the scales of these episodes' actions and pixels."""
+    net = LeWM(replace(config, actions=actions[0].shape[1]))
+    net.action_mean, net.action_std = lewm_files.action_statistics(actions)
+    if isinstance(net.encoder, ConvEncoder):
+        drawn = pools.draw(0, 1, 2000, np.random.default_rng(0))
+        net.encoder.measure(torch.stack([pools.held[one][at] for one, at in drawn]))
+    return net
+
+
 def train(args: argparse.Namespace, device: torch.device) -> None:
     config, recipe = SIZES[args.size]
     recipe = replace(recipe, **cli.given(args, "steps"))
@@ -220,17 +293,12 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     actions = {episode: episode.actions() for episode in found}
 
     torch.manual_seed(args.seed)
-    net = LeWM(replace(config, actions=actions[found[0]].shape[1]))
-    net.action_mean, net.action_std = lewm_files.action_statistics(list(actions.values()))
-    optimizer = torch.optim.AdamW(net.to(device).parameters(), weight_decay=1e-3, fused=True)
+    net = untrained(config, pools, list(actions.values())).to(device)
+    optimizers = make_optimizers(net, recipe, dtype)
 
     path = Path(args.checkpoint, "lewm.pt")
     settings = {**asdict(net.config), **asdict(recipe), "seed": args.seed, "data": pools.name}
-    first = 0
-    if saved := checkpoint.resume(path, settings, flag="--checkpoint"):
-        net.load_state_dict(saved["weights"])
-        optimizer.load_state_dict(saved["optimizer"])
-        first = saved["step"]
+    first = lewm_files.resume(path, settings, net, optimizers)
 
     saved_at = time.monotonic()
     bar = trange(first, recipe.steps, initial=first, total=recipe.steps, unit="step")
@@ -252,14 +320,15 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
             loss.backward()
             if not math.isfinite(nn.utils.clip_grad_norm_(net.parameters(), 1.0)):
                 raise BadInput(f"step {step}: the loss is not finite; {path} is left as it was")
-            optimizer.param_groups[0]["lr"] = learning_rate(recipe, step)
-            optimizer.step()
-            optimizer.zero_grad()
+            for optimizer in optimizers:
+                optimizer.param_groups[0]["lr"] = learning_rate(recipe, step)
+                optimizer.step()
+            net.zero_grad()
 
             bar.set_postfix(error=f"{error:.3f}", sigreg=f"{gap:.2f}", refresh=False)
             stopping = stop_requests.requested
             if stopping or step + 1 == recipe.steps or time.monotonic() - saved_at > SAVE_EVERY:
-                lewm_files.save(path, settings, net, optimizer, step + 1)
+                lewm_files.save(path, settings, net, optimizers, step + 1)
                 saved_at = time.monotonic()
             if stopping:
                 raise Stopped(f"stopped at step {step + 1}")
@@ -297,7 +366,9 @@ def load(args: argparse.Namespace, device: torch.device) -> tuple[LeWM, LeWM, Pa
     net, twin = LeWM(Config(**config)), LeWM(Config(**config))
     with checkpoint.strictly(args.checkpoint):
         net.load_state_dict(weights)
-    twin.action_mean, twin.action_std = net.action_mean, net.action_std
+    for name, scale in net.named_buffers():  # the baseline gets the same input
+        if name.endswith(("action_mean", "action_std", "mean_frame", "pixel_std")):
+            twin.get_buffer(name).copy_(scale)
     return net.eval().to(device), twin.eval().to(device), folder
 
 

@@ -18,6 +18,7 @@ from data import episodes
 from extras.convert import Weights, from_hub, fuse_qkv, renamed
 
 FORMAT = "lewm 1"
+OPTIMIZERS = ("optimizer", "muon")  # their keys in a file
 RENAMES = {  # from the release's names to ours, in this order
     r"^encoder\.(encoder\.layer|layers)\.": "encoder.blocks.",  # transformers 4, and 5
     r"attention\.(attention\.query|q_proj)": "query",
@@ -60,14 +61,26 @@ def action_statistics(actions: list[np.ndarray]) -> tuple[Tensor, Tensor]:
     return mean, std.where(std > 0, 1)
 
 
-def save(path: Path, settings: dict[str, Any], net: Any, optimizer: Optimizer, step: int) -> None:
-    books = {"settings": settings, "step": step, "optimizer": optimizer.state_dict()}
-    checkpoint.write(
-        {"format": FORMAT, "config": asdict(net.config), "weights": net.state_dict(), **books}, path
-    )
+def save(
+    path: Path, settings: dict[str, Any], net: Any, optimizers: list[Optimizer], step: int
+) -> None:
+    saved = {"format": FORMAT, "config": asdict(net.config), "weights": net.state_dict()}
+    states = {key: optimizer.state_dict() for key, optimizer in zip(OPTIMIZERS, optimizers)}
+    checkpoint.write(saved | states | {"settings": settings, "step": step}, path)
 
 
-def read(source: str, data: Path, trained_on_it: bool) -> tuple[dict[str, int], Weights, Path]:
+def resume(path: Path, settings: dict[str, Any], net: Any, optimizers: list[Optimizer]) -> int:
+    """Take up the run where it was, if this very command has run before. Gives its step."""
+    saved = checkpoint.resume(path, settings, flag="--checkpoint")
+    if not saved:
+        return 0
+    net.load_state_dict(saved["weights"])
+    for key, optimizer in zip(OPTIMIZERS, optimizers):
+        optimizer.load_state_dict(saved[key])
+    return saved["step"]
+
+
+def read(source: str, data: Path, trained_on_it: bool) -> tuple[dict[str, Any], Weights, Path]:
     """A model's config and weights, and a folder for its results. `data` scales the actions."""
     path, hub = Path(source), False
     if not path.exists():
@@ -91,7 +104,7 @@ def read(source: str, data: Path, trained_on_it: bool) -> tuple[dict[str, int], 
     return config, weights, Path("runs", Path(source).name) if hub else path.parent
 
 
-def from_release(released: Weights, stated: Path) -> tuple[dict[str, int], Weights]:
+def from_release(released: Weights, stated: Path) -> tuple[dict[str, Any], Weights]:
     """Shapes tell the architecture, but for the heads: config.json has the predictor's."""
     weights = fuse_qkv(renamed(released, RENAMES))
     width, _, patch, _ = weights["encoder.embed.weight"].shape

@@ -14,15 +14,14 @@ import model
 import train
 from common import hardware, scores
 
+FIND_ACCELERATOR = torch.accelerator.current_accelerator  # conftest hides it from other tests
 ON_A_CARD = DEVICE != "cpu"
 CONFIG = replace(model.SIZES["B"], resolution=112) if ON_A_CARD else replace(TINY, resolution=24)
 
 
 @pytest.fixture(autouse=True)
 def card_in_view(in_scratch_folder, monkeypatch):
-    monkeypatch.setattr(
-        torch.accelerator, "current_accelerator", lambda *_, **__: torch.device(DEVICE)
-    )
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", FIND_ACCELERATOR)
 
 
 def loss_and_gradient(dtype, prepare=lambda net: None):
