@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TOY := runs/toy
 WORLD := tworoom
-EPISODES := 400
+EPISODES = $(if $(filter pusht,$(WORLD)),1000,400)
 TESTS := 50
 LEWM := runs/lewm/$(WORLD)
 

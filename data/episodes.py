@@ -90,7 +90,7 @@ class Episode(NamedTuple):
         return actions
 
     def quantities(self) -> dict[str, np.ndarray]:
-        """The true state at each step. An angle is given as it is stored, and as sine and cosine."""
+        """The true state at each step. An angle is given as stored, and as its sine and cosine."""
         world = environment(self.path)
         found = {}
         for name, (key, part) in QUANTITIES[world].items():

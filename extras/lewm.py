@@ -194,7 +194,7 @@ class ConvEncoder(nn.Module):
         self.register_buffer("pixel_std", torch.ones(()))
 
     def measure(self, frames: Tensor) -> None:
-        """Most of a frame never changes. Without the mean frame, only the moving things are left."""
+        """Most of a frame never changes. Less the mean frame, only the moving things are left."""
         self.mean_frame = frames.float().mean(dim=0)
         self.pixel_std = (frames - self.mean_frame).std().clamp(min=1)
 
