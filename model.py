@@ -1,7 +1,7 @@
 """V-JEPA: hide a part of a video, and predict its representation, not its pixels.
 
     clip -> context tokens -> encoder -> predictor -> prediction
-    clip -> all tokens -> target encoder -> those that were hidden -> target
+    clip -> all tokens -> target encoder -> those at the target's positions -> target
 
 A representation, or latent, is the vector that an encoder gives a token. The loss is the distance
 between prediction and target (Eq. S1). The target encoder gets no gradient: its weights are an

@@ -494,7 +494,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("scores", nargs="+", help="scores files, from surprise.py or from any other model")
     add("--vs", nargs="+", default=[], help="scores files to test the first ones against")
-    add("--out", type=Path, help="a folder for the two results (default: beside the scores)")
+    add("--out", type=Path, help="a folder for stats.json and stats.png (default: by the scores)")
     args = parser.parse_args()
 
     paths = [Path(path).resolve() for path in args.scores + args.vs]

@@ -109,10 +109,10 @@ def untrained(net: model.VJEPA, seed: int) -> model.VJEPA:
 
 
 def copy_surprise(clips: Tensor, context: int) -> Tensor:
-    """A baseline with no model: expect the last frame seen to stay, and compare the pixels."""
-    last_seen = clips[:, context - 1 : context].float()
+    """A baseline with no model: expect the last context frame to stay, and compare the pixels."""
+    last_frame = clips[:, context - 1 : context].float()
     future = clips[:, context:].float()
-    return (future - last_seen).abs_().flatten(1).mean(dim=1) / 255
+    return (future - last_frame).abs_().flatten(1).mean(dim=1) / 255
 
 
 # --------------------------------------------------------------------------------------------------
@@ -430,12 +430,14 @@ def parse() -> argparse.Namespace:
     )
     add("--out", type=Path, help="the scores file (default: beside the checkpoint)")
     add(
-        "--dtype", choices=["float32", "float16", "bfloat16"], help="default: float32; CUDA float16"
+        "--dtype",
+        choices=["float32", "float16", "bfloat16"],
+        help="default: float32, or float16 on CUDA",
     )
     hardware.add_device_flag(parser)
     add = parser.add_argument_group("the baselines").add_mutually_exclusive_group().add_argument
     add("--untrained", type=cli.whole(0), metavar="SEED", help="the same model with fresh weights")
-    add("--copy", action="store_true", help="no model: repeat the last frame seen")
+    add("--copy", action="store_true", help="no model: repeat the last context frame")
     args = parser.parse_args()
     if args.out and len(args.checkpoint) > 1:
         parser.error("each checkpoint gets a scores file beside it, so leave out --out")

@@ -467,10 +467,10 @@ def parse() -> argparse.Namespace:
     add("--init", type=Path, metavar="CHECKPOINT", help="start from these weights, to fine-tune")
     add("--data", nargs="+", default=["toy"], help="folders of videos, lists of paths, or episodes")
     add("--out", type=Path, help="the run's folder (default: runs/SIZE, or runs/SIZE-tuned)")
-    add("--steps", type=count, help="also scales the warm-up and every schedule")
+    add("--steps", type=count, help="how many; the warm-up and every schedule scale with it")
     add("--batch", type=count, help="clips in a step, over all processes")
     add("--lr", type=cli.positive, help="the peak learning rate; its whole schedule scales with it")
-    add("--seed", type=cli.whole(0), default=0)
+    add("--seed", type=cli.whole(0), default=0, help="for the weights, the clips and the masks")
     add("--keep-every", type=count, metavar="N", help="keep the weights of every Nth step")
     add = parser.add_argument_group("the clips (default: the model's)").add_argument
     add("--resolution", type=cli.whole(1, 1024), help="their side, in pixels")
@@ -480,10 +480,12 @@ def parse() -> argparse.Namespace:
     add("--mask", choices=masks.KINDS, help="default: block, or future for a toy")
     add("--target", choices=["latent", "pixels", "raw-pixels"], help="default: latent")
     add("--video-fraction", type=float, default=1.0, help="use this share of the videos")
-    add("--frame-fraction", type=float, default=1.0, help="use this share of each, its middle")
+    add("--frame-fraction", type=float, default=1.0, help="use this share of each, from its middle")
     add("--clips", type=cli.whole(1, 10**6), help="use only this many clips of the toy world")
     hardware.add_device_flag(parser)
-    add = parser.add_argument_group("the hardware; it may change when a run resumes").add_argument
+    add = parser.add_argument_group(
+        "the hardware (these may change when a run resumes)"
+    ).add_argument
     add("--micro-batch", type=count, help="clips on a device at once, 24 at most")
     add(
         "--activation-checkpointing",

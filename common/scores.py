@@ -31,10 +31,14 @@ class Pair(NamedTuple):
     def scene(self) -> str:
         """Pairs of one scene are one piece of evidence."""
         scene = self.impossible["scene"]
-        # InfLevel films each event with three cameras, which older files list as three scenes.
-        if self.impossible.get("dataset") == "inflevel":
-            return re.sub(r"\b(center|left|right)__", "", scene)
+        if self.impossible.get("dataset") == "inflevel":  # older files have a scene for each camera
+            return inflevel_event(scene)
         return scene
+
+
+def inflevel_event(video: str) -> str:
+    """InfLevel films each event with three cameras. This is a video's name without its camera."""
+    return re.sub(r"\b(center|left|right)__", "", video)
 
 
 # ---- Reading -------------------------------------------------------------------------------------

@@ -18,7 +18,7 @@ HOW_TO_READ = (
 ON_CONDITIONS = "A violation happens in plain view (visible) or out of sight (occluded)."
 BASELINES = {
     "untrained": "untrained (the network with random weights)",
-    "copy": "copy (a repeat of the last frame seen)",
+    "copy": "copy (a repeat of the last context frame)",
 }
 PAPERS = (
     "The paper's protocol picks the best context on the test videos, which flatters any model, "

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from common.cli import BadInput
+from common.scores import inflevel_event
 from data import download, find, video
 from data.download import Source
 from data.footage import ImageFolder, Protocol, Video, VideoFile, labelled
@@ -137,7 +137,7 @@ def inflevel(folder: Path) -> Iterator[Video]:
                 raise BadInput(f"{where}: end_priming_2 must be a frame number, not {ends}")
             starts = {present(path): int(end) + 1 for path, end in zip(paths, ends)}
             tags = ["uncut"] if all(path.stem.endswith(("__ui", "__uv")) for path in paths) else []
-            event = re.sub("(center|left|right)__", "", names[0], count=1)  # each has three cameras
+            event = inflevel_event(names[0])
             for name, path, possible in zip(names, paths, opposite(labels, where)):
                 label = labelled(name, event, names[0], possible, category, CATEGORIES[category])
                 yield VideoFile(label | {"tags": tags}, path, first=partial(aligned, path, starts))

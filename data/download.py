@@ -59,7 +59,7 @@ def fetch(source: Source, path: Path) -> None:
     try:
         transfer(source.url, partial)
     except (OSError, http.client.HTTPException) as error:
-        way_out = "run the same command to go on, or pass your own copy with --root"
+        way_out = "run the same command to resume, or pass your own copy with --root"
         raise BadInput(f"{source.url}: download failed ({error}); {way_out}") from error
     if source.sha256:
         with partial.open("rb") as file:

@@ -30,9 +30,7 @@ class Protocol:
     stride: int = 2
     resolution: int = 224
     fps: float | None = None
-    last_window: bool = (
-        False  # if the stride stops short of the last frame, add one that ends there
-    )
+    last_window: bool = False  # add one that ends on the last frame, if the stride misses that
 
     def kept(self, frames: Iterable[T]) -> Iterator[T]:
         return itertools.islice(frames, 0, None, self.skip)

@@ -30,15 +30,15 @@ def add_flags(parser: Parser, windows: bool = True) -> None:
     add("--root", type=Path, help="where the benchmark lies (default: downloads/NAME)")
     add("--scenes", type=whole(1), help="score only this many, taken from all groups in turn")
     add("--noise", type=float, help=f"the toy test's camera noise, 0 to 3 (default: {TOY_NOISE})")
-    add = parser.add_argument_group(
-        "the protocol (default: the paper's, for that data)"
-    ).add_argument
+    add = parser.add_argument_group("the protocol (default: the paper's)").add_argument
     add("--skip", type=whole(1), help="keep every SKIP-th frame")
     add("--resolution", type=whole(1, 1024), help="default: the model's")
     if windows:
         add("--window", type=whole(4, 256), help="kept frames that the model takes in at once")
         add("--stride", type=whole(1), help="kept frames from one window to the next")
-        add("--contexts", type=whole(1), nargs="+", help="how many frames of a window it may see")
+        add(
+            "--contexts", type=whole(1), nargs="+", help="lengths of context to try, in kept frames"
+        )
 
 
 @dataclass

@@ -416,9 +416,9 @@ def main() -> None:
     hardware.add_device_flag(parser)
     add = parser.add_argument_group("train").add_argument
     add("--size", choices=SIZES, default="paper", help="small is for a CPU")
-    add("--steps", type=count)
+    add("--steps", type=count, help="how many; the schedule scales with it")
     add("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where it is native")
-    add("--seed", type=cli.whole(0), default=0)
+    add("--seed", type=cli.whole(0), default=0, help="for the weights and the samples")
     add = parser.add_argument_group("latents and surprise").add_argument
     add("--out", type=Path, help="the file to write (default: beside the checkpoint)")
     add("--untrained", type=cli.whole(0), metavar="SEED", help="score fresh weights: the baseline")

@@ -2,7 +2,7 @@
 
     python -m extras.videomae --model MCG-NJU/videomae-base --data intphys
 
-The windows, the scores file and going on after a stop are those of surprise.py.
+The windows, the scores file and resuming after a stop are those of surprise.py.
 """
 
 from functools import partial

@@ -8,6 +8,7 @@ import re
 import signal
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import hdf5plugin  # noqa: F401
@@ -178,7 +179,43 @@ def test_files_in_the_wrong_form_say_what_to_do(tiny, refusal):
             assert re.search(f"{name}: .*{cause}", refusal(stage, "--data", name))
 
 
+def test_a_set_that_fits_in_memory_is_sampled_whole(monkeypatch):
+    monkeypatch.setattr(episodes, "POOL_BYTES", 1)
+    found = episodes.listed(sample())
+    drawn = episodes.Pools(found, 8).draw(0, 16, 999, np.random.default_rng(0))
+    every_start = {(one, start) for one in found for start in range(one.length - 15)}
+    assert set(drawn) == every_start
+
+
+def test_an_angle_is_also_given_as_its_sine_and_cosine():
+    [first, *_] = episodes.listed(sample("cube_swm006.h5.gz"))
+    cos_and_sin = first.column("observation")[:, 26:28]  # the simulator's own
+    found = first.quantities()["block yaw, sin and cos"]
+    np.testing.assert_allclose(found, cos_and_sin[:, ::-1], atol=1e-6)
+
+
+def test_coarser_meshes_keep_their_shape_and_only_whole_triangles():
+    corners = np.array([[0, 0, 0], [0.01, 0, 0], [1, 0, 0], [0, 1, 0]]) + 0.02
+    faces = np.array([[0, 1, 2], [1, 2, 3]] * 2)
+    model = SimpleNamespace(
+        nmesh=2,
+        mesh_vert=np.vstack([corners, 100 * corners]),
+        mesh_vertadr=[0, 4],
+        mesh_vertnum=[4, 4],
+        mesh_face=faces.copy(),
+        mesh_facenormal=faces + 10,
+        mesh_facetexcoord=faces + 20,
+        mesh_faceadr=[0, 2],
+        mesh_facenum=[2, 2],
+    )
+    record.coarsen_meshes(model, cell=0.1)
+    assert model.mesh_facenum == [1, 2] and model.mesh_face[0].tolist() == [0, 2, 3]
+    assert model.mesh_facenormal[0].tolist() == [11, 12, 13]
+    assert np.array_equal(model.mesh_face[2:], faces[2:])
+
+
 def test_a_large_file_is_held_one_pool_at_a_time(monkeypatch):
+    monkeypatch.setattr(episodes.hardware, "memory", lambda: 0)
     monkeypatch.setattr(episodes, "POOL_BYTES", 80 * 8 * 8 * 3)
     found, seen = episodes.listed(sample()), set()
     pools = episodes.Pools(found, 8)
@@ -229,14 +266,9 @@ class Dot:
 def run(monkeypatch):
     """Run record.py or lewm.py, with the dot and a model of its size."""
     monkeypatch.setitem(record.WORLDS, "tworoom", Dot)
-    config = replace(
-        lewm.SMALL, resolution=16, patch=16, width=16, depth=1, projector=64, predictor_depth=1
-    )
-    monkeypatch.setitem(
-        lewm.SIZES,
-        "paper",
-        (config, lewm.Recipe(400, batch=64, lr=5e-3, sigreg=0.02, directions=16)),
-    )
+    config = replace(lewm.SMALL, resolution=16, width=16, projector=64)
+    recipe = replace(lewm.BRIEF, steps=400, lr=5e-3, sigreg=0.02, directions=16)
+    monkeypatch.setitem(lewm.SIZES, "paper", (config, recipe))
 
     def run(module, *args):
         monkeypatch.setattr("sys.argv", ["", *map(str, args)])
@@ -270,7 +302,17 @@ def test_from_recording_to_probes_and_surprise(run, command):
     assert ours["change"] == jepas["change"] == record.CHANGE and ours["p"] < 0.01
 
 
-def test_a_test_replays_the_same_actions_and_recording_goes_on(run):
+def test_the_untrained_baseline_gets_the_same_input_and_none_of_the_weights(run):
+    run(lewm, "train", "--data", sample(), "--steps", 2, "--checkpoint", "run")
+    args = SimpleNamespace(checkpoint="run", data=sample(), actions=None, untrained=1)
+    net, twin, _ = lewm.load(args, torch.device("cpu"))
+    frames = torch.cat([one.pixels(16) for one in episodes.listed(sample())]).float()
+    torch.testing.assert_close(twin.encoder.mean_frame, frames.mean(dim=0), atol=5, rtol=0)
+    assert twin.encoder.pixel_std == net.encoder.pixel_std > 1
+    assert not torch.allclose(twin.encoder.out.weight, net.encoder.out.weight, atol=0.01)
+
+
+def test_a_test_replays_the_same_actions_and_recording_resumes(run):
     for out, counts in [("whole.h5", [3]), ("parts.h5", [1, 3])]:
         for count in counts:
             run(record, "tworoom", "--episodes", count, "--resolution", 16, "--out", out, "--test")
@@ -317,7 +359,11 @@ def test_the_real_simulators_replay_exactly(world):
     check_trial(Path("t.h5").absolute())
 
 
-def test_stopped_training_goes_on_exactly(run, monkeypatch):
+@pytest.mark.parametrize("as_the_paper", [False, True])
+def test_stopped_training_resumes_exactly(run, monkeypatch, as_the_paper):
+    if as_the_paper:  # a ViT, and AdamW alone
+        config = replace(lewm.SIZES["paper"][0], encoder="vit", patch=8, depth=1, heads=2)
+        monkeypatch.setitem(lewm.SIZES, "paper", (config, lewm.Recipe(batch=8, directions=16)))
     usual = [lewm, "train", "--data", sample(), "--steps", 4, "--checkpoint"]
     run(*usual, "whole")
 
