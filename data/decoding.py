@@ -38,7 +38,7 @@ def naming(path: Path) -> Iterator[None]:
     """Whatever goes wrong with a video in here becomes one line that names the file."""
     try:
         yield
-    except (av.FFmpegError, ValueError) as error:
+    except (av.FFmpegError, OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise BadInput(f"{path}: not a readable video ({cause}); replace it") from error
 

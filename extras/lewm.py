@@ -183,13 +183,14 @@ class ConvEncoder(nn.Module):
         super().__init__()
         self.convolutions = nn.Sequential(
             nn.Conv2d(3, 32, kernel_size=4, stride=4),
-            nn.ReLU(),
+            nn.Hardtanh(0, 1),  # a ReLU with a ceiling, or a new colour would swamp all else
             nn.Conv2d(32, 32, kernel_size=4, stride=2, padding=1),
             nn.ReLU(),
             nn.Conv2d(32, 64, kernel_size=3, padding=1),
             nn.ReLU(),
         )
         self.out = nn.Linear(3 * 64, config.width)
+        self.norm = nn.LayerNorm(config.width)
         self.register_buffer("mean_frame", torch.zeros(config.resolution, config.resolution, 3))
         self.register_buffer("pixel_std", torch.ones(()))
 
@@ -207,7 +208,7 @@ class ConvEncoder(nn.Module):
         axis = torch.linspace(-1, 1, side, device=maps.device)
         weights = F.pad(torch.cartesian_prod(axis, axis), (1, 0), value=1)  # (side * side, 3)
         moments = maps.flatten(2) @ weights / side  # (B, 64, 3)
-        return self.out(moments.flatten(1))
+        return self.norm(self.out(moments.flatten(1)))
 
 
 class Predictor(nn.Module):

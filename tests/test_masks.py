@@ -16,7 +16,8 @@ PAPER = Grid(8, 14, 14)
 )
 def test_any_grid_has_something_to_see_and_something_else_to_predict(kind, grid, seed):
     for context, target in masks.draw(kind, grid, np.random.default_rng(seed)):
-        assert len(context) == len(target) == masks.GROUP and context.numel() and target.numel()
+        assert len(context) == len(target) == (1 if kind == "future" else masks.GROUP)
+        assert context.numel() and target.numel()
         for a, b in zip(context.tolist(), target.tolist()):
             assert len({*a, *b}) == len(a) + len(b) and {*a, *b} <= set(range(grid.size))
 

@@ -3,6 +3,7 @@
 import os
 import struct
 from pathlib import Path
+from unittest import mock
 
 import av
 import numpy as np
@@ -11,7 +12,9 @@ from conftest import read_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from media import clock_face, noise, read_clock, write_clock, write_images, write_video
+from PIL import Image, ImageOps
 
+from common import threads
 from common.cli import BadInput
 from data import clips, decoding, own, seeking, video, video_clips
 from data.footage import Protocol
@@ -294,3 +297,35 @@ def test_half_of_the_clips_are_mirrored():
     drawn = clips.Videos(SHAPE, [path], 1, 1).clips([0], slice(0, 40), {}).float()
     mirrored = (drawn[:, :, :, 0] > drawn[:, :, :, -1]).flatten(1).float().mean(1)
     assert set(mirrored.tolist()) == {0, 1} and 10 < mirrored.sum() < 30
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "P"])
+def test_a_png_is_what_pillow_reads_whatever_its_name(mode):
+    picture = Image.fromarray(noise(1, size=(9, 14))[0]).convert(mode)
+    exif = Image.Exif()
+    exif[0x0112] = 6  # turned on its side
+    for name in ("a.png", "b.PNG"):
+        picture.save(name, "PNG", exif=exif)
+        expected = ImageOps.exif_transpose(Image.open(name)).convert("RGB")
+        assert np.array_equal(video.image(Path(name)), expected)
+
+
+def test_a_png_that_is_cut_short_is_named_and_a_misnamed_jpeg_is_read():
+    picture = Image.fromarray(noise(1, size=(64, 64))[0])
+    picture.save("jpeg.png", "JPEG")
+    assert video.image(Path("jpeg.png")).shape == (64, 64, 3)
+    picture.save("whole.png")
+    for length in (6, 40, 5000):
+        Path("cut.png").write_bytes(Path("whole.png").read_bytes()[:length])
+        with pytest.raises(BadInput, match="cut.png"):
+            video.image(Path("cut.png"))
+
+
+@given(st.integers(0, 40), st.integers(1, 5))
+def test_threads_keep_the_order_and_run_only_a_little_ahead(count, cores):
+    taken = []
+    items = (taken.append(i) or i for i in range(count))
+    with mock.patch.object(threads.hardware, "cores", lambda: cores):
+        results = [(one, len(taken)) for one in threads.parallel_map(lambda i: -i, items)]
+    assert [one for one, _ in results] == [-i for i in range(count)]
+    assert all(begun <= done + cores for done, (_, begun) in enumerate(results, 1))
