@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT, read_lines, save_tiny
+from media import noise, write_video
 from test_benchmarks import write_scene
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,6 +20,7 @@ EXAMPLES = [
 def test_every_python_example_runs(installed, command):
     save_tiny("runs/toy/checkpoint.pt")
     write_scene("downloads/intphys/dev/O1/01")
+    write_video("my_video.mp4", noise(40), fps=10)
     script, flags = "\n".join(EXAMPLES), []
     if installed:
         script = re.sub(r"(?m)^import (model|surprise)", r"from peekaboo import \1", script)
@@ -29,6 +31,8 @@ def test_every_python_example_runs(installed, command):
     done = subprocess.run(words, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert len(read_lines("mine.jsonl")) == 4
+    assert "1,500 pairs of toy" in command("stats.py", "toy-mine.jsonl")
+    assert "position" in command("probe.py", "--latents", "latents.npz")
     assert "intphys: 2 of its 180 pairs" in command("stats.py", "mine.jsonl")
 
 
