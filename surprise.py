@@ -202,9 +202,11 @@ def any_surprise(
     errors = torch.empty(len(contexts), len(windows), dtype=torch.float64)
     for first in range(0, len(windows), batch_size):
         some = slice(first, first + batch_size)
+        clips = clips_of(windows[some], device).float()
         for row, context in enumerate(contexts):
-            clips = clips_of(windows[some], device).float()  # anew, as the function may change them
-            errors[row, some] = checked(function(clips, context), len(clips))
+            # Someone else's function may change its input, so it gets a clone.
+            given = clips if function is copy_surprise else clips.clone()
+            errors[row, some] = checked(function(given, context), len(clips))
     return errors
 
 
@@ -416,6 +418,8 @@ def score_copying(path: Path | None, test: TestSet, args: argparse.Namespace) ->
     else:
         config = model.SIZES["toy" if test.is_toy else "L"]
         out = args.out or Path("runs/copy", test.file_name("copy"))
+    # Copying is less work than decoding, so it leaves half of the cores to that.
+    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     frames: dict[str, Any] = {"resolution": config.resolution, "fps": config.fps}
     evaluate(copy_surprise, test, out, name="copy", weights="copy", device=args.device, **frames)
 

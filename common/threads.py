@@ -1,14 +1,15 @@
 """Work done ahead in threads, such as decoding, while the main thread runs the model."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from common import hardware
 
 T = TypeVar("T")
-R = TypeVar("R")
+THREADS = min(hardware.cores(), 16)
+POOL = ThreadPoolExecutor(THREADS)  # it starts no thread until it is given work
 
 
 def prefetch(items: Iterator[T]) -> Iterator[T]:
@@ -20,14 +21,11 @@ def prefetch(items: Iterator[T]) -> Iterator[T]:
             yield item
 
 
-def parallel_map(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """Like `map`, with a thread for each core. It runs only a few items ahead, to spare memory."""
-    count = min(hardware.cores(), 16)
-    pending: deque[Future[R]] = deque()
-    with ThreadPoolExecutor(count) as threads:
-        for item in items:
-            pending.append(threads.submit(function, item))
-            if len(pending) > count:
-                yield pending.popleft().result()
-        for future in pending:
-            yield future.result()
+def look_ahead(items: Iterable[T]) -> Iterator[T]:
+    """The same items, each taken a few turns early, so that there is work for all of `POOL`."""
+    waiting: deque[T] = deque()
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > THREADS:
+            yield waiting.popleft()
+    yield from waiting

@@ -5,6 +5,7 @@ import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -12,9 +13,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from common import threads
 from common.cli import BadInput
-from common.threads import parallel_map
-from data import toy_events, video
+from data import decoding, toy_events, video
 from data.episodes import Episode
 
 T = TypeVar("T")
@@ -113,10 +114,11 @@ class ImageFolder(Video):
         return str(self.path)
 
     def pictures(self, protocol: Protocol) -> Iterator[Timed]:
-        def picture(number: int) -> Timed:
-            return number, resize(video.image(self.path / self.names[number]), protocol.resolution)
-
-        return parallel_map(picture, protocol.kept(range(len(self.names))))
+        kept = protocol.kept(enumerate(self.names))
+        side = protocol.resolution
+        begun = ((number, sized(Image.at(self.path / name), side)) for number, name in kept)
+        for number, picture in threads.look_ahead(begun):
+            yield number, picture.result()
 
     def count(self, protocol: Protocol) -> int:
         return len(self.names[:: protocol.skip])
@@ -126,6 +128,27 @@ class ImageFolder(Video):
 
     def stills(self, times: Iterable[float]) -> list[np.ndarray]:
         return [video.image(self.path / self.names[round(time)]) for time in times]
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image file, which equals any other with the same bytes."""
+
+    content: bytes
+    path: Path = field(compare=False)
+
+    @staticmethod
+    def at(path: Path) -> "Image":
+        if not path.is_file():  # also keeps out pipes, which could hang
+            raise BadInput(f"{path}: no such file; check the path")
+        with decoding.naming(path):
+            return Image(path.read_bytes(), path)
+
+
+@lru_cache(maxsize=64)  # the four videos of an IntPhys scene are read together, and share frames
+def sized(image: Image, side: int) -> Future[np.ndarray]:
+    """Begin to decode and resize an image, on any free core."""
+    return threads.POOL.submit(lambda: resize(video.image(image.path), side))
 
 
 @dataclass(eq=False)

@@ -322,10 +322,21 @@ def test_a_png_that_is_cut_short_is_named_and_a_misnamed_jpeg_is_read():
 
 
 @given(st.integers(0, 40), st.integers(1, 5))
-def test_threads_keep_the_order_and_run_only_a_little_ahead(count, cores):
+def test_looking_ahead_keeps_the_order_and_takes_only_a_few_items_early(count, cores):
     taken = []
     items = (taken.append(i) or i for i in range(count))
-    with mock.patch.object(threads.hardware, "cores", lambda: cores):
-        results = [(one, len(taken)) for one in threads.parallel_map(lambda i: -i, items)]
-    assert [one for one, _ in results] == [-i for i in range(count)]
-    assert all(begun <= done + cores for done, (_, begun) in enumerate(results, 1))
+    with mock.patch.object(threads, "THREADS", cores):
+        results = [(one, len(taken)) for one in threads.look_ahead(items)]
+    assert results == [(i, min(count, i + 1 + cores)) for i in range(count)]
+
+
+def test_images_with_the_same_bytes_are_decoded_once_and_a_changed_one_again(monkeypatch):
+    frames, protocol = noise(5, seed=77, size=(8, 8)), Protocol(1, 4, (2,), resolution=8)
+    monkeypatch.setattr(video, "image", mock.Mock(wraps=video.image))
+
+    def read(name, frames):
+        return [picture for _, picture in own.single(write_images(name, frames)).frames(protocol)]
+
+    assert np.array_equal(read("a", frames[:4]), frames[:4])
+    assert np.array_equal(read("b", frames[:4]), frames[:4]) and video.image.call_count == 4
+    assert np.array_equal(read("a", frames[1:]), frames[1:]) and video.image.call_count == 5
