@@ -272,8 +272,8 @@ def add_noise(video: Tensor, strength: float, rng: Generator) -> Tensor:
     haze = blend(side) @ greys @ blend(side).T.repeat(3, axis=1)
 
     # Grain: each colour of each pixel is off by up to 16. Whole bytes are the fastest to draw.
-    grain = np.frombuffer(rng.bytes(clean.size), np.uint8).reshape(clean.shape) // 8
-    grain = grain.view(np.int8) - 16
+    random_bytes = np.frombuffer(rng.bytes(clean.size), np.uint8).reshape(clean.shape)
+    grain = (random_bytes // 8).view(np.int8) - 16
 
     contrast = 1 - 0.3 * strength  # leaves room for the haze below white
     noisy = flicker * contrast * clean + strength * (haze + grain)

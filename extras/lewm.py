@@ -267,8 +267,10 @@ def make_optimizers(net: LeWM, recipe: Recipe, dtype: torch.dtype) -> list[Optim
         return [torch.optim.AdamW(net.parameters(), weight_decay=1e-3, fused=True)]
     matrices, others = [], []
     for name, weight in net.named_parameters():
-        is_encoders_matrix = name.startswith(("encoder.", "projector.")) and weight.ndim > 1
-        (matrices if is_encoders_matrix else others).append(weight)
+        if name.startswith(("encoder.", "projector.")) and weight.ndim > 1:
+            matrices.append(weight)
+        else:
+            others.append(weight)
     muon = Muon(matrices, dtype)
     muon.param_groups[0]["weight_decay"] = 1e-3
     return [torch.optim.AdamW(others, weight_decay=1e-3, fused=True), muon]
