@@ -373,7 +373,7 @@ def summarise(lines: list[Line], videos: Sequence[Video], out: Path) -> None:
         if "dataset" not in lines[0]:  # the user's own
             report.each_pair(pairs, averages, stills, out)
         tables.accuracies(pairs, accuracy)
-        print(f"For intervals, tests and a figure: python stats.py {out}")
+        print(f"For intervals, tests and a figure: {cli.command('stats')} {out}")
 
     # Videos with no partner get their Avg and Max.
     alone = [line for line in lines if "pair" not in line]

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from common import files, training_log
-from common.cli import BadInput, one_line
+from common.cli import BadInput, command, one_line
 
 Checkpoint = dict[str, Any]
 FORMAT = 1
@@ -153,9 +153,9 @@ def find(given: Path | None, toy: bool) -> Summary:
     found = summary(file_in(given or TOY)) if given or toy else default(toy)
     if not found:
         raise BadInput(
-            "runs/ has no checkpoint for real video. Train one with `torchrun train.py --size L "
-            "--data VIDEOS`, convert one with `python -m extras.convert "
-            "facebook/vjepa2-vitl-fpc64-256`, or name one with --checkpoint"
+            f"runs/ has no checkpoint for real video. Train one with `{command('train')} --size L "
+            f"--data VIDEOS`, convert one with `{command('extras.convert')} "
+            "facebook/vjepa2-vitl-fpc64-256`, or name one, as in --checkpoint runs/toy"
         )
     return found
 

@@ -68,6 +68,13 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:200]
 
 
+def command(module: str) -> str:
+    """What this user types to run one of our modules, such as "stats" or "extras.convert"."""
+    if __name__.startswith("peekaboo."):  # installed as a package
+        return f"peekaboo {module.removeprefix('extras.')}"
+    return f"python -m {module}" if module.startswith("extras.") else f"python {module}.py"
+
+
 class Parser(argparse.ArgumentParser):
     """A command line whose help is the script's docstring, and whose errors are one line too."""
 

@@ -21,7 +21,7 @@ BASELINES = {
     "copy": "copy (a repeat of the last context frame)",
 }
 PAPERS = (
-    "The paper's protocol picks the best context on the test videos, which flatters any model, "
+    "The paper's protocol picks the best context on the test videos, which favours any model, "
     "and counts a tie as wrong."
 )
 

@@ -391,7 +391,7 @@ def write_latents(args: argparse.Namespace, device: torch.device) -> None:
     jobs = [partial(rows, episode) for episode in found]
     identity = checkpoint.fingerprint(net), episodes.name(found)
     latents.write(out, latents.collect(jobs, out.parent, identity))
-    print(f"Now: python probe.py --latents {out}")
+    print(f"Now: {cli.command('probe')} --latents {out}")
 
 
 def evaluate(args: argparse.Namespace, device: torch.device) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from common import checkpoint
-from common.cli import BadInput
+from common.cli import BadInput, command
 from data import episodes
 from extras.convert import Weights, from_hub, fuse_qkv, renamed
 
@@ -85,9 +85,8 @@ def read(source: str, data: Path, trained_on_it: bool) -> tuple[dict[str, Any], 
     path, hub = Path(source), False
     if not path.exists():
         if not re.fullmatch(r"[\w-]+/[\w.-]+", source) or path.parent.exists():
-            raise BadInput(
-                f"{source}: no such checkpoint; `python -m extras.lewm train` writes one"
-            )
+            advice = f"`{command('extras.lewm')} train` writes one"
+            raise BadInput(f"{source}: no such checkpoint; {advice}")
         path, hub = from_hub(source, "weights.pt"), True
     if path.is_dir():
         path /= "weights.pt" if (path / "weights.pt").exists() else "lewm.pt"

@@ -218,7 +218,9 @@ def coarsen_meshes(model: Any, cell: float) -> None:
     for mesh in range(model.nmesh):
         vertices = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
         rows = slice(model.mesh_faceadr[mesh], model.mesh_faceadr[mesh] + model.mesh_facenum[mesh])
-        _, firsts, cells = np.unique(vertices // cell, True, True, axis=0)
+        _, firsts, cells = np.unique(
+            vertices // cell, return_index=True, return_inverse=True, axis=0
+        )
         a, b, c = firsts[cells.ravel()][model.mesh_face[rows]].T  # each triangle's new corners
         kept = (a != b) & (b != c) & (c != a)
         model.mesh_face[rows] = np.column_stack([a, b, c])

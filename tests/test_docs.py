@@ -30,6 +30,7 @@ def test_every_python_example_runs(installed, command):
     words = [sys.executable, *flags, "-c", script + "\nassert curves.shape == (2, 3)"]
     done = subprocess.run(words, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert ("peekaboo stats" if installed else "python stats.py") in done.stdout
     assert len(read_lines("mine.jsonl")) == 4
     assert "1,500 pairs of toy" in command("stats.py", "toy-mine.jsonl")
     assert "position" in command("probe.py", "--latents", "latents.npz")
