@@ -48,7 +48,7 @@ class Mask(NamedTuple):
         return Mask(*(indices.to(device, non_blocking=without_waiting) for indices in self))
 
     def select(self, clips: slice) -> "Mask":
-        if len(self.context) == 1:
+        if len(self.context) == 1:  # all clips share this row, so there is nothing to pick
             return self
         return Mask(self.context[clips].contiguous(), self.target[clips].contiguous())
 

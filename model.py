@@ -294,12 +294,13 @@ class Block(nn.Module):
 
     def attention(self, x: Tensor, rope: Rope | None) -> Tensor:
         B, N, D = x.shape
-        qkv = self.qkv(x).view(B, N, 3 * self.heads, -1)
-        qk, v = qkv.split([2 * self.heads, self.heads], dim=2)
+        qkv = self.qkv(x).view(B, N, 3 * self.heads, -1)  # the heads of q, then k, then v
+        qk, v = qkv.split([2 * self.heads, self.heads], dim=2)  # (B, N, 2 * heads or heads, d)
         if rope is not None:
             qk = rotate(qk, rope)  # queries and keys are turned alike, so both at once
-        q, k = qk.transpose(1, 2).chunk(2, dim=1)  # (B, heads, N, d)
-        v = v.transpose(1, 2)
+        qk = qk.transpose(1, 2)  # (B, 2 * heads, N, d)
+        q, k = qk.chunk(2, dim=1)  # (B, heads, N, d)
+        v = v.transpose(1, 2)  # (B, heads, N, d)
         if x.is_cpu and N <= 256:  # on short sequences the formula beats torch's fused kernel
             weights = (q / math.sqrt(q.shape[-1]) @ k.mT).softmax(dim=-1)  # (B, heads, N, N)
             x = weights @ v

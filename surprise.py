@@ -294,9 +294,15 @@ def evaluate(
 ) -> list[Line]:
     """Score a V-JEPA, or any function like `copy_surprise`. docs/surprise.md has the keywords."""
     test = data if isinstance(data, TestSet) else TestSet(data, resolution=resolution, **flags)
-    net = scorer if isinstance(scorer, model.VJEPA) else None
-    config = net.config if net else model.SIZES["L"]  # a function gets the paper's frames
-    device = hardware.choose_device(device, small=config.is_toy if net else test.is_toy)
+    if isinstance(scorer, model.VJEPA):
+        config = scorer.config
+        is_toy = config.is_toy
+        patch = config.patch
+    else:  # a function gets the paper's frames, and has no patches that they must divide into
+        config = model.SIZES["L"]
+        patch = 1
+        is_toy = test.is_toy
+    device = hardware.choose_device(device, small=is_toy)
     distributed.join(device)
 
     # The protocol is which frames are kept, and the windows and contexts. The flags may change it.
@@ -304,15 +310,14 @@ def evaluate(
     #   IntPhys, GRASP    every 2nd and every 10th frame, windows of 16, contexts 2 to 10 (Table S3)
     #   InfLevel          every 5th frame, windows of 32, contexts 4 to 20
     #   the toy test      every frame, windows of 16, contexts 4 and 8
-    patch = config.patch if net else 1
     protocol = test.protocol(resolution or config.resolution, fps or config.fps, patch)
     batch_size = windows_in_a_batch(config, protocol, device)
 
     measure: Measure
-    if net:
-        measure = partial(fast_surprise, net.to(device))
+    if isinstance(scorer, model.VJEPA):
+        measure = partial(fast_surprise, scorer.to(device))
         name = name or config.name
-        weights = weights or checkpoint.fingerprint(net)
+        weights = weights or checkpoint.fingerprint(scorer)
         # Never bfloat16 unasked: it would round away the difference between a pair's two videos.
         dtype = dtype or ("float16" if device.type == "cuda" else "float32")
     else:

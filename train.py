@@ -331,7 +331,7 @@ class Muon(Optimizer):
         # The matrices are small, so it is faster to work on all of one shape at once.
         for shape in {weight.shape for weight in group["params"]}:
             weights = [weight for weight in group["params"] if weight.shape == shape]
-            momenta = torch.stack([self.momentum(weight) for weight in weights])
+            momenta = torch.stack([self.nesterov(weight) for weight in weights])
             updates = orthogonalise(momenta.flatten(2))  # a convolution counts as a matrix too
             # This gives an update a root mean square of about 0.4, twice that of AdamW's.
             scale = 0.4 * math.sqrt(max(updates.shape[1:]))
@@ -339,7 +339,7 @@ class Muon(Optimizer):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(update.view(shape), alpha=group["lr"] * scale)
 
-    def momentum(self, weight: Tensor) -> Tensor:
+    def nesterov(self, weight: Tensor) -> Tensor:
         """The running average of a weight's gradients, with Nesterov's look ahead."""
         assert weight.grad is not None
         beta = 0.95  # how much of the average each step keeps
@@ -445,19 +445,23 @@ def fit_in_memory(config: model.Config) -> tuple[int, bool]:
         net = model.VJEPA(config)
     # A weight takes 4 bytes. One that learns has a gradient, AdamW's two moments and a copy in
     # bfloat16 too. Of the 24 GB, CUDA itself and the gaps between tensors get 3.
-    weights = sum(p.numel() * (18 if p.requires_grad else 4) for p in net.parameters())
-    room = 21e9 - weights
+    learned = sum(weight.numel() for weight in net.parameters() if weight.requires_grad)
+    frozen = sum(weight.numel() for weight in net.target_encoder.parameters())
+    free_bytes = 21e9 - 18 * learned - 4 * frozen
 
     # For the backward pass a block keeps about 60 bytes for each channel of each token. Over a
     # clip's two masks, the encoder gets up to half of the tokens, and the predictor all, twice.
     tokens = config.grid(config.frames, config.resolution).size
-    encoder = tokens / 2 * config.width * config.depth
-    predictor = 2 * tokens * config.predictor_width * config.predictor_depth
-    clip = 60 * (encoder + predictor)
-    checkpointing = room < 4 * clip  # fewer than 4 clips would leave a GPU partly idle
-    if checkpointing:  # every block's input, and all of one block
-        clip /= 8
-    return int(np.clip(room // clip, 1, 8)), checkpointing
+    encoder_activations = tokens / 2 * config.width * config.depth
+    predictor_activations = 2 * tokens * config.predictor_width * config.predictor_depth
+    bytes_per_clip = 60 * (encoder_activations + predictor_activations)
+
+    checkpointing = free_bytes < 4 * bytes_per_clip  # fewer than 4 clips leave a GPU partly idle
+    if checkpointing:  # then it keeps every block's input, and all of only one block
+        bytes_per_clip /= 8
+    clips_that_fit = int(free_bytes // bytes_per_clip)
+    micro_batch = min(max(clips_that_fit, 1), 8)
+    return micro_batch, checkpointing
 
 
 def parse() -> argparse.Namespace:
@@ -483,9 +487,8 @@ def parse() -> argparse.Namespace:
     add("--frame-fraction", type=float, default=1.0, help="use this share of each, from its middle")
     add("--clips", type=cli.whole(1, 10**6), help="use only this many clips of the toy world")
     hardware.add_device_flag(parser)
-    add = parser.add_argument_group(
-        "the hardware (these may change when a run resumes)"
-    ).add_argument
+    hardware_flags = parser.add_argument_group("the hardware (these may change when a run resumes)")
+    add = hardware_flags.add_argument
     add("--micro-batch", type=count, help="clips on a device at once, 24 at most")
     add(
         "--activation-checkpointing",

@@ -50,7 +50,7 @@ class Config:
     width: int = 192
     depth: int = 12
     heads: int = 3
-    position_std: float = 0.02
+    position_std: float = 0.02  # files of version 0.1's small model have another
     projector: int = 2048
     history: int = 3
     predictor_depth: int = 6
@@ -206,7 +206,8 @@ class ConvEncoder(nn.Module):
         # is, and where. So what is learned of a thing in one place holds in all places.
         side = maps.shape[-1]
         axis = torch.linspace(-1, 1, side, device=maps.device)
-        weights = F.pad(torch.cartesian_prod(axis, axis), (1, 0), value=1)  # (side * side, 3)
+        row, column = torch.cartesian_prod(axis, axis).T
+        weights = torch.stack([torch.ones_like(row), row, column], dim=1)  # (side * side, 3)
         moments = maps.flatten(2) @ weights / side  # (B, 64, 3)
         return self.norm(self.out(moments.flatten(1)))
 
