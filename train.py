@@ -384,9 +384,7 @@ def main() -> None:
     # A clip of a video file comes from a random moment, with Table S1's random crop and flip.
     shape = clips.Shape(masks.GROUP, config.frames, config.resolution, config.fps)
     source = clips.source(shape, args.data, args.video_fraction, args.frame_fraction, args.clips)
-    micro_batch, checkpointing = fit_in_memory(config)
-    if args.activation_checkpointing is not None:
-        checkpointing = args.activation_checkpointing
+    micro_batch, checkpointing = fit_in_memory(config, args.activation_checkpointing)
     parts = loader.split(recipe.batch, args.micro_batch or micro_batch, masks.GROUP)
     device = hardware.choose_device(args.device, small=config.is_toy)
     dtype = hardware.training_dtype(args.dtype, device)
@@ -437,10 +435,10 @@ def choose_recipe(args: argparse.Namespace, config: model.Config) -> Recipe:
     return recipe
 
 
-def fit_in_memory(config: model.Config) -> tuple[int, bool]:
-    """A micro-batch for a GPU of 24 GB, and whether that takes activation checkpointing."""
+def fit_in_memory(config: model.Config, checkpointing: bool | None = None) -> tuple[int, bool]:
+    """A micro-batch for a GPU of 24 GB, and whether to use activation checkpointing, if unsaid."""
     if config.is_toy:
-        return masks.GROUP, False
+        return masks.GROUP, bool(checkpointing)
     with torch.device("meta"):  # shapes without memory
         net = model.VJEPA(config)
     # A weight takes 4 bytes. One that learns has a gradient, AdamW's two moments and a copy in
@@ -456,7 +454,8 @@ def fit_in_memory(config: model.Config) -> tuple[int, bool]:
     predictor_activations = 2 * tokens * config.predictor_width * config.predictor_depth
     bytes_per_clip = 60 * (encoder_activations + predictor_activations)
 
-    checkpointing = free_bytes < 4 * bytes_per_clip  # fewer than 4 clips leave a GPU partly idle
+    if checkpointing is None:
+        checkpointing = free_bytes < 4 * bytes_per_clip  # under 4 clips leave a GPU partly idle
     if checkpointing:  # then it keeps every block's input, and all of only one block
         bytes_per_clip /= 8
     clips_that_fit = int(free_bytes // bytes_per_clip)

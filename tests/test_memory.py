@@ -77,6 +77,18 @@ def test_the_default_micro_batch_fits_24_gb(size, side, monkeypatch):
     assert checkpointing == (size == "H" or side > 224)
 
 
+def test_without_checkpointing_h_gets_the_least_that_there_is():
+    assert train.fit_in_memory(model.SIZES["H"], checkpointing=False) == (1, False)
+
+
+@pytest.mark.parametrize("side, asked", [(384, False), (224, True)])
+def test_it_fits_too_when_the_user_chooses_about_checkpointing(side, asked, monkeypatch):
+    config = replace(model.SIZES["L"], resolution=side)
+    micro_batch, checkpointing = train.fit_in_memory(config, asked)
+    assert checkpointing == asked
+    assert 8e9 < peak_bytes(config, micro_batch, asked, monkeypatch) < 22e9
+
+
 def test_activation_checkpointing_changes_nothing_but_the_work(command, monkeypatch):
     monkeypatch.setitem(model.SIZES, "B", TINY)
     forward, calls = model.Block.forward, []
