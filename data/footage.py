@@ -118,7 +118,10 @@ class ImageFolder(Video):
         side = protocol.resolution
         begun = ((number, sized(Image.at(self.path / name), side)) for number, name in kept)
         for number, picture in threads.look_ahead(begun):
-            yield number, picture.result()
+            if picture.exception():  # its message may name another file, that has the same bytes
+                yield number, read_sized(self.path / self.names[number], side)
+            else:
+                yield number, picture.result()
 
     def count(self, protocol: Protocol) -> int:
         return len(self.names[:: protocol.skip])
@@ -148,7 +151,11 @@ class Image:
 @lru_cache(maxsize=64)  # the four videos of an IntPhys scene are read together, and share frames
 def sized(image: Image, side: int) -> Future[np.ndarray]:
     """Begin to decode and resize an image, on any free core."""
-    return threads.POOL.submit(lambda: resize(video.image(image.path), side))
+    return threads.POOL.submit(read_sized, image.path, side)
+
+
+def read_sized(path: Path, side: int) -> np.ndarray:
+    return resize(video.image(path), side)
 
 
 @dataclass(eq=False)

@@ -223,6 +223,13 @@ def test_a_broken_video_is_named(content, tiny, refusal):
         clips.Videos(SHAPE, [Path("bad.mp4")], 1, 1).clip(Path("bad.mp4"), np.random.default_rng(0))
 
 
+def test_broken_images_with_the_same_bytes_are_each_named(tiny, attempt):
+    for folder in ("a", "b"):
+        (write_images(folder, noise(16)) / "frame3.png").write_bytes(b"")
+    said = attempt("surprise.py", "--data", "a", "b")
+    assert all(f"{folder}/frame3.png: not" in f"{said.err} {said.failure}" for folder in "ab")
+
+
 def test_an_unknown_codec_is_named(tiny, refusal):
     path = write_clock("a.mp4")
     path.write_bytes(path.read_bytes().replace(b"avc", b"zzz"))
