@@ -200,6 +200,7 @@ def any_surprise(
 ) -> Tensor:
     """What `fast_surprise` is for a V-JEPA, for a model of which we know only its function."""
     errors = torch.empty(len(contexts), len(windows), dtype=torch.float64)
+    # A batch holds whole moments of a scene, and so may be larger than `batch_size`.
     for first in range(0, len(windows), batch_size):
         some = slice(first, first + batch_size)
         clips = clips_of(windows[some], device).float()
@@ -211,7 +212,7 @@ def any_surprise(
 
 
 def checked(errors: Any, count: int) -> Tensor:
-    errors = torch.as_tensor(errors)
+    errors = torch.as_tensor(errors).cpu()
     if errors.shape != (count,):
         found = f"gave the shape {tuple(errors.shape)} for {cli.counted(count, 'clip')}"
         raise cli.BadInput(f"the surprise function {found}; it must give one number for each")
@@ -396,6 +397,8 @@ def summarise(lines: list[Line], videos: Sequence[Video], out: Path) -> None:
 def main() -> None:
     args = parse()
     test = TestSet(**cli.given(args, *testsets.FLAGS))
+    if args.copy:  # copying is less work than decoding, so it leaves half of the cores to that
+        torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     for path in args.checkpoint:
         if args.copy:
             score_copying(path, test, args)
@@ -423,8 +426,6 @@ def score_copying(path: Path | None, test: TestSet, args: argparse.Namespace) ->
     else:
         config = model.SIZES["toy" if test.is_toy else "L"]
         out = args.out or Path("runs/copy", test.file_name("copy"))
-    # Copying is less work than decoding, so it leaves half of the cores to that.
-    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     frames: dict[str, Any] = {"resolution": config.resolution, "fps": config.fps}
     evaluate(copy_surprise, test, out, name="copy", weights="copy", device=args.device, **frames)
 
