@@ -175,6 +175,7 @@ def play(work: str, who: str, args: argparse.Namespace, turn: int) -> dict[str, 
     memory *= 1 if sys.platform == "darwin" else 1024
     if device.type == "cuda" and work != "load":
         memory = torch.cuda.max_memory_allocated()
+        torch.cuda.empty_cache()  # the next contender needs the room
     rate = mine["flop"] / seconds
     return {"result": result, "seconds": seconds / units, "rate": rate, "memory": memory}
 
@@ -215,6 +216,8 @@ def contest(work: str, args: argparse.Namespace) -> list[list[str]]:
 
     rows, ours = [], median("peekaboo", "seconds")
     what = args.video.name if work == "load" else f"{args.size}, {args.resolution} px"
+    if work == "train":
+        what += f", {cli.counted(args.batch, 'clip')}"
     for name in names:
         gap = max(np.abs(one[name]["result"] - one["peekaboo"]["result"]).mean() for one in rounds)
         if not gap < TOLERANCE[work] * (10 if args.gpu else 1):
@@ -248,7 +251,11 @@ def main() -> None:
     add("--size", choices=model.SIZES, help="default: L, but B to train on a CPU")
     add("--resolution", type=int, choices=range(32, 385, 16), default=224, metavar="PIXELS")
     add("--stride", type=cli.whole(1), default=2, help="between a quadruplet's windows")
-    add("--batch", type=cli.whole(1, 24), help="clips in a step (default: 2, or 8 on a GPU)")
+    add(
+        "--batch",
+        type=cli.whole(1, 24),
+        help="clips in a step (default: 2, or by the GPU's memory)",
+    )
     add("--rounds", type=cli.whole(1), default=3)
     hardware.add_device_flag(parser)
     args = parser.parse_args()
@@ -258,14 +265,22 @@ def main() -> None:
         parser.error("load needs --video")
     device = hardware.choose_device(args.device, small=False)
     args.gpu = device.type != "cpu"
-    args.batch = args.batch or (8 if args.gpu else 2)
+    place, batch = str(device), 2
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        place = card.name
+        batch = max(1, card.total_memory // 10**10)  # leaves room for all contenders' weights
+    args.batch = args.batch or min(batch, masks.GROUP)
 
     rows, size = [], args.size
-    for work in args.work:
-        args.size = size or ("B" if work == "train" and not args.gpu else "L")
-        rows += contest(work, args)
-    place = torch.cuda.get_device_name() if device.type == "cuda" else str(device)
-    print(f"On {place}, with torch {torch.__version__}:\n\n{markdown(rows)}")
+    try:
+        with cli.out_of_memory("lower --size, --resolution or --batch"):
+            for work in args.work:
+                args.size = size or ("B" if work == "train" and not args.gpu else "L")
+                rows += contest(work, args)
+    finally:  # a contest that fails does not take the finished ones with it
+        if rows:
+            print(f"On {place}, with torch {torch.__version__}:\n\n{markdown(rows)}")
 
 
 if __name__ == "__main__":

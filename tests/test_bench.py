@@ -6,6 +6,7 @@ from argparse import Namespace
 from dataclasses import replace
 
 import pytest
+import torch
 from conftest import ROOT, TINY
 
 import model
@@ -39,7 +40,22 @@ def test_make_gpu_runs_the_checks_and_ends_in_a_table(command):
     table = command("extras/bench.py", *flags, "--rounds", 1, "--stride", 16)
     rows = [line.split(" | ") for line in table.splitlines()[4:]]
     assert [row[1] for row in rows] == ["peekaboo", "transformers", "peekaboo"]
-    assert rows[0][3] == "1.00" and float(rows[1][-1].strip("| ")) < 1e-5
+    ours, theirs = (float(row[2].split()[0]) for row in rows[:2])
+    assert float(rows[1][3]) == pytest.approx(theirs / ours, rel=0.02, abs=0.01)
+    assert float(rows[1][-1].strip("| ")) < 1e-5
+
+
+def test_a_full_card_loses_no_finished_rows(monkeypatch, capsys):
+    def contest(work, args):
+        if work == "train":
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return [[work, "peekaboo"]]
+
+    monkeypatch.setattr(bench, "contest", contest)
+    monkeypatch.setattr(sys, "argv", ["bench", "video", "train"])
+    with pytest.raises(bench.BadInput, match="out of memory; lower --size"):
+        bench.main()
+    assert "| video | peekaboo |" in capsys.readouterr().out
 
 
 def test_a_folder_that_is_no_checkout_is_refused(refusal):
