@@ -49,6 +49,6 @@ class StopRequests:
 
 
 def ignore_signals(worker: int) -> None:
-    """Loader workers leave all signals to the training loop, which has a checkpoint to write."""
+    """Workers leave all signals to the process that started them, which has work to save."""
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)

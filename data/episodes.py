@@ -94,9 +94,9 @@ class Episode(NamedTuple):
         world = environment(self.path)
         found = {}
         for name, (key, part) in QUANTITIES[world].items():
-            found[name] = values = self.column(key).reshape(self.length, -1)[:, part]
-            if name in ANGLES.get(world, []):
-                found[f"{name}, sin and cos"] = np.hstack([np.sin(values), np.cos(values)])
+            found[name] = self.column(key).reshape(self.length, -1)[:, part]
+        for name in ANGLES.get(world, []):
+            found[f"{name}, sin and cos"] = np.hstack([np.sin(found[name]), np.cos(found[name])])
         return found
 
     def clips(self, frames: int, side: int) -> tuple[Tensor, dict[str, np.ndarray]]:
@@ -200,15 +200,20 @@ class Pools:
         self.held: dict[Episode, Tensor] = {}
         self.name = name(episodes)
 
-    def draw(
-        self, step: int, span: int, count: int, rng: np.random.Generator
-    ) -> list[tuple[Episode, int]]:
-        """Random places where `span` steps fit: an episode and a step. `held` has their pixels."""
+    def load(self, step: int) -> list[Episode]:
+        """The episodes that this step draws from. `held` then has their pixels."""
         pool = self.pools[step // POOL_STEPS % len(self.pools)]
         if pool[0] not in self.held:
             self.held.clear()
             for episode in tqdm(pool, "loading", unit="episode", leave=False, delay=5):
                 self.held[episode] = episode.pixels(self.side)
+        return pool
+
+    def draw(
+        self, step: int, span: int, count: int, rng: np.random.Generator
+    ) -> list[tuple[Episode, int]]:
+        """Random places where `span` steps fit, each as an episode and a step in it."""
+        pool = self.load(step)
         room = np.array([episode.length - span + 1 for episode in pool])
         chosen = rng.choice(len(pool), count, p=room / room.sum())
         return [(pool[i], start) for i, start in zip(chosen, rng.integers(room[chosen]).tolist())]

@@ -1,17 +1,16 @@
 """Micro-batches of clips, made ahead by worker processes."""
 
 import math
-import multiprocessing
-import signal
-from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import get_worker_info
 
-from common import distributed, hardware, stopping
+from common import distributed, hardware
 from common.cli import BadInput
+from common.workers import Workers
 from data.clips import Episodes, Key, Skipped, Source, Videos
 
 
@@ -39,21 +38,13 @@ def split(batch: int, largest: int, group: int) -> list[Part]:
     return [Part(first // group, slice(first % group, first % group + size)) for first in firsts]
 
 
-class MicroBatches(Dataset[tuple[Tensor | str, Skipped]]):
-    """An item is the clips, or else why there are none, and the files that were skipped."""
-
-    def __init__(self, source: Source) -> None:
-        self.source = source
-
-    def __getitem__(self, item: tuple[Key, slice]) -> tuple[Tensor | str, Skipped]:
-        skipped: Skipped = {}
-        try:
-            clips = self.source.clips(*item, skipped)
-        except BadInput as error:  # raised in a worker, it would come back with a traceback
-            return str(error), skipped
-        if get_worker_info():
-            clips.share_memory_()  # left to the queue, a full /dev/shm would hang and not fail
-        return clips, skipped
+def micro_batch(source: Source, place: tuple[Key, slice]) -> tuple[Tensor, Skipped]:
+    """Some rows of a group of clips, and the files that were skipped on the way."""
+    skipped: Skipped = {}
+    clips = source.clips(*place, skipped)
+    if get_worker_info():
+        clips.share_memory_()  # left to the queue, a full /dev/shm would hang and not fail
+    return clips, skipped
 
 
 class Loader:
@@ -77,38 +68,18 @@ class Loader:
         self.workers = workers
 
     def start(self, steps: range) -> None:
-        items = (
+        if isinstance(self.source, Episodes) and steps:
+            self.source.pools.load(steps.start)  # now, while a signal still stops the run at once
+        places = (
             ((self.seed, step, part.group), part.rows) for step in steps for part in self.parts
         )
-        loader = DataLoader(
-            MicroBatches(self.source),
-            batch_size=None,
-            sampler=items,
-            num_workers=self.workers,
-            pin_memory=self.device.type == "cuda",
-            worker_init_fn=stopping.ignore_signals,
-        )
-        others = set(multiprocessing.active_children())
-        self.items: Iterator[tuple[Tensor | str, Skipped]] = iter(loader)
-        self.processes = set(multiprocessing.active_children()) - others
-        # Left to torch, a worker's death is raised wherever the main thread happens to be.
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        make = partial(micro_batch, self.source)
+        self.coming = Workers(make, places, self.workers, pin=self.device.type == "cuda")
 
     def __next__(self) -> Tensor:
-        try:
-            clips, skipped = next(self.items)
-        except (RuntimeError, ConnectionError, EOFError, FileNotFoundError) as error:
-            if not self.workers:
-                raise
-            cause = f"a loader worker died or ran out of memory ({str(error).splitlines()[-1:]})"
-            raise BadInput(f"{cause}; lower --workers, or give /dev/shm more room") from error
+        clips, skipped = next(self.coming)
         self.skipped |= skipped
-        if isinstance(clips, str):
-            raise BadInput(clips)
         return clips.to(self.device, non_blocking=self.device.type == "cuda")
 
     def close(self) -> None:
-        """Python ends its children with SIGTERM, and would wait for ever for these."""
-        for process in self.processes:
-            process.kill()
-            process.join()
+        self.coming.close()

@@ -46,7 +46,7 @@ class Config:
 
     actions: int = 2  # numbers in one action
     resolution: int = 224
-    patch: int = 14
+    patch: int = 14  # this, depth, heads and position_std apply only if the encoder is a ViT
     width: int = 192
     depth: int = 12
     heads: int = 3
@@ -303,6 +303,8 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     path = Path(args.checkpoint, "lewm.pt")
     settings = {**asdict(net.config), **asdict(recipe), "seed": args.seed, "data": pools.name}
     first = lewm_files.resume(path, settings, net, optimizers)
+    if first < recipe.steps:
+        pools.load(first)  # now, while a signal still stops the run at once
 
     saved_at = time.monotonic()
     bar = trange(first, recipe.steps, initial=first, total=recipe.steps, unit="step")

@@ -8,22 +8,22 @@ visual change), and teleported at that step (a physical one). The same command r
 """
 
 import argparse
-import copy
 import os
 import sys
 import warnings
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.random import Generator, default_rng
-from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from common import cli, hardware
 from common.cli import BadInput, optional
 from common.files import differences
+from common.workers import Workers
 from data import episodes
 
 Row = dict[str, np.ndarray]  # of one step
@@ -273,8 +273,8 @@ def trial(world: World, seed: list[int]) -> list[list[Row]]:
     ]
 
 
-class Recorder(Dataset[Columns | BadInput]):
-    """Item i is episode i, or trial i. It depends on nothing but the seed, whoever makes it."""
+class Recorder:
+    """Makes episodes or trials. Each depends on its number and the seed, whoever makes it."""
 
     def __init__(self, kind: type[World], side: int, seed: int, test: bool) -> None:
         self.kind, self.side, self.seed, self.test = kind, side, seed, test
@@ -283,11 +283,8 @@ class Recorder(Dataset[Columns | BadInput]):
     def world(self) -> World:
         return self.kind(self.side)
 
-    def __getitem__(self, number: int) -> Columns | BadInput:
-        try:
-            world = self.world
-        except BadInput as error:  # raised in a worker, it would come back with a traceback
-            return error
+    def make(self, number: int) -> Columns:
+        world = self.world
         seed = [self.seed, self.test, number]
         if self.test:
             recorded = trial(world, seed)
@@ -327,17 +324,11 @@ def record(args: argparse.Namespace, file: Any) -> None:
     file.attrs.update(settings)
     done = len(file.get("ep_len", [])) // (3 if args.test else 1)
     wanted = range(done, args.episodes)
-    recordings = DataLoader(  # a process for each core, with the results in order
-        Recorder(WORLDS[args.world], args.resolution, args.seed, args.test),
-        batch_size=None,
-        sampler=wanted,
-        num_workers=min(hardware.cores(), len(wanted), 16),
-        collate_fn=copy.copy,  # leaves arrays as they are
-    )
-    for columns in tqdm(recordings, initial=done, total=args.episodes, unit="episode"):
-        if isinstance(columns, BadInput):
-            raise columns
-        append(file, columns)
+    recorder = Recorder(WORLDS[args.world], args.resolution, args.seed, args.test)
+    workers = min(args.workers or hardware.cores(), len(wanted), 16)
+    with closing(Workers(recorder.make, wanted, workers)) as recordings:
+        for columns in tqdm(recordings, initial=done, total=args.episodes, unit="episode"):
+            append(file, columns)
 
 
 def main() -> None:
@@ -349,6 +340,7 @@ def main() -> None:
     add("--resolution", type=cli.whole(16, FULL), default=FULL, help="below 224, drawn more simply")
     add("--seed", type=cli.whole(0), default=0, help="another seed gives other episodes")
     add("--out", type=Path, help="default: runs/lewm/WORLD.h5, or WORLD-test.h5")
+    add("--workers", type=cli.whole(1, 16), help="simulators at once (default: one for each core)")
     args = parser.parse_args()
     args.out = args.out or Path("runs/lewm", f"{args.world}{'-test' * args.test}.h5")
     if sys.platform == "linux":

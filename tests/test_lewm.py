@@ -16,9 +16,10 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
-from conftest import ROOT, read_lines, save_tiny, write_lines
+from conftest import ROOT, finish, launch, read_lines, save_tiny, write_lines
 from test_stats import lines
 
+import train
 from common import plots
 from data import episodes
 from extras import lewm, lewm_files, record
@@ -192,6 +193,23 @@ def test_an_angle_is_also_given_as_its_sine_and_cosine():
     cos_and_sin = first.column("observation")[:, 26:28]  # the simulator's own
     found = first.quantities()["block yaw, sin and cos"]
     np.testing.assert_allclose(found, cos_and_sin[:, ::-1], atol=1e-6)
+    assert "block position" in list(first.quantities())[:6]  # those that probe.png shows
+
+
+@pytest.mark.parametrize("stage", [[train], [lewm, "train"]])
+def test_ctrl_c_stops_the_loading_of_episodes_at_once(run, monkeypatch, stage):
+    loaded = []
+
+    def interrupted(episode, side, pixels=episodes.Episode.pixels):
+        loaded.append(episode)
+        signal.raise_signal(signal.SIGINT)
+        return pixels(episode, side)
+
+    monkeypatch.setattr(episodes.Episode, "pixels", interrupted)
+    monkeypatch.setitem(lewm.SIZES, "paper", (lewm.Config(depth=1, predictor_depth=1), lewm.BRIEF))
+    with pytest.raises(KeyboardInterrupt):
+        run(*stage, "--data", sample(), "--out" if train in stage else "--checkpoint", "run")
+    assert len(loaded) == 1
 
 
 def test_coarser_meshes_keep_their_shape_and_only_whole_triangles():
@@ -308,6 +326,9 @@ def test_the_untrained_baseline_gets_the_same_input_and_none_of_the_weights(run)
     net, twin, _ = lewm.load(args, torch.device("cpu"))
     frames = torch.cat([one.pixels(16) for one in episodes.listed(sample())]).float()
     torch.testing.assert_close(twin.encoder.mean_frame, frames.mean(dim=0), atol=5, rtol=0)
+    actions = np.vstack([one.actions() for one in episodes.listed(sample())])
+    np.testing.assert_allclose(twin.action_mean, np.nanmean(actions, axis=0), atol=1e-5)
+    np.testing.assert_allclose(twin.action_std, np.nanstd(actions, axis=0, ddof=1), atol=1e-5)
     assert twin.encoder.pixel_std == net.encoder.pixel_std > 1
     assert not torch.allclose(twin.encoder.out.weight, net.encoder.out.weight, atol=0.01)
 
@@ -322,6 +343,15 @@ def test_a_test_replays_the_same_actions_and_recording_resumes(run):
     check_trial(Path("whole.h5"))
     with pytest.raises(record.BadInput, match="holds other episodes"):
         run(record, "tworoom", "--resolution", 16, "--out", "whole.h5")
+
+
+def test_a_simulator_that_dies_is_one_line_and_loses_nothing(run, monkeypatch):
+    usual = [record, "tworoom", "--resolution", 16, "--out", "t.h5", "--episodes"]
+    run(*usual, 2)
+    monkeypatch.setattr(Dot, "reset", lambda self, rng: signal.raise_signal(signal.SIGKILL))
+    with pytest.raises(record.BadInput, match="a worker died.*lower --workers"):
+        run(*usual, 3)
+    assert len(episodes.listed(Path("t.h5"))) == 2
 
 
 def check_trial(path):
@@ -340,23 +370,13 @@ def check_trial(path):
 )
 @pytest.mark.parametrize("world", record.WORLDS)
 def test_the_real_simulators_replay_exactly(world):
-    from conftest import finish, launch
-
-    finish(
-        launch(
-            "extras/record.py",
-            world,
-            "--test",
-            "--episodes",
-            1,
-            "--resolution",
-            64,
-            "--out",
-            "t.h5",
-        )
-    )
-    assert episodes.environment(Path("t.h5").absolute()) == world
-    check_trial(Path("t.h5").absolute())
+    usual = ["extras/record.py", world, "--test", "--episodes", 2, "--resolution", 64, "--workers"]
+    for workers in (1, 2):  # the second trial is made by a used simulator, and by a fresh one
+        finish(launch(*usual, workers, "--out", f"{workers}.h5"))
+    with h5py.File("1.h5") as one, h5py.File("2.h5") as two:
+        assert all(np.array_equal(one[key], two[key], equal_nan=True) for key in one)
+    assert episodes.environment(Path("1.h5").absolute()) == world
+    check_trial(Path("1.h5").absolute())
 
 
 @pytest.mark.parametrize("as_the_paper", [False, True])

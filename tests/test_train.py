@@ -202,7 +202,7 @@ def test_a_dead_worker_is_one_line_and_a_run_is_never_shared(videos, refusal):
     assert "another command is writing it" in refusal(*usual)
     os.kill(children(process)[0], signal.SIGKILL)
     output = process.communicate(timeout=60)[0]
-    assert "a loader worker died" in output and "Traceback" not in output
+    assert "a worker died" in output and "Traceback" not in output
 
 
 def children(process):

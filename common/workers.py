@@ -1,0 +1,70 @@
+"""Work done ahead in other processes, such as decoding clips or running a simulator."""
+
+import copy
+import multiprocessing
+import signal
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, Self, TypeVar
+
+from torch.utils.data import DataLoader, Dataset
+
+from common import stopping
+from common.cli import BadInput
+
+T = TypeVar("T")
+
+
+class Workers(Generic[T]):
+    """`function(key)` for each key, in order. With a `count` of 0, this process does the work."""
+
+    def __init__(
+        self, function: Callable[[Any], T], keys: Iterable[Any], count: int, pin: bool = False
+    ) -> None:
+        loader = DataLoader(
+            Calls(function),
+            batch_size=None,
+            sampler=keys,
+            num_workers=count,
+            pin_memory=pin,
+            collate_fn=copy.copy,  # leaves arrays as they are
+            worker_init_fn=stopping.ignore_signals,
+        )
+        others = set(multiprocessing.active_children())
+        self.results = iter(loader)
+        self.processes = set(multiprocessing.active_children()) - others
+        # Left to torch, a worker's death is raised wherever the main thread happens to be.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        try:
+            result = next(self.results)
+        except (RuntimeError, ConnectionError, EOFError, FileNotFoundError) as error:
+            if not self.processes:
+                raise
+            cause = f"a worker died or ran out of memory ({str(error).splitlines()[-1:]})"
+            raise BadInput(f"{cause}; lower --workers, or give /dev/shm more room") from error
+        if isinstance(result, BadInput):
+            raise result
+        return result
+
+    def close(self) -> None:
+        """Python ends its children with SIGTERM, and would wait for ever for these."""
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+
+class Calls(Dataset[Any]):
+    """A function, in the form that DataLoader takes."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = function
+
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            return self.function(key)
+        except BadInput as error:  # raised in a worker, it would come back with a traceback
+            return error
