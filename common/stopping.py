@@ -46,9 +46,3 @@ class StopRequests:
         self.checks, self.due, self.exchanged_at = 0, min(wishes), now
         if any(requests):
             raise Stopped
-
-
-def ignore_signals(worker: int) -> None:
-    """Workers leave all signals to the process that started them, which has work to save."""
-    for number in SIGNALS:
-        signal.signal(number, signal.SIG_IGN)

@@ -2,7 +2,9 @@
 
 import copy
 import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, Self, TypeVar
 
@@ -27,7 +29,7 @@ class Workers(Generic[T]):
             num_workers=count,
             pin_memory=pin,
             collate_fn=copy.copy,  # leaves arrays as they are
-            worker_init_fn=stopping.ignore_signals,
+            worker_init_fn=follow_parent,
         )
         others = set(multiprocessing.active_children())
         self.results = iter(loader)
@@ -55,6 +57,23 @@ class Workers(Generic[T]):
         for process in self.processes:
             process.kill()
             process.join()
+
+
+def follow_parent(worker: int) -> None:
+    """A worker leaves all signals to its parent, which has work to save, and ends when that does.
+
+    Left to torch, a killed parent's workers may wait for ever, and keep its files locked.
+    """
+    for number in stopping.SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 class Calls(Dataset[Any]):

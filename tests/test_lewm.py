@@ -4,8 +4,10 @@ import gzip
 import importlib.util
 import json
 import math
+import os
 import re
 import signal
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -352,6 +354,38 @@ def test_a_simulator_that_dies_is_one_line_and_loses_nothing(run, monkeypatch):
     with pytest.raises(record.BadInput, match="a worker died.*lower --workers"):
         run(*usual, 3)
     assert len(episodes.listed(Path("t.h5"))) == 2
+
+
+def test_a_killed_recording_leaves_no_worker_behind_and_resumes(run):
+    usual = ["tworoom", "--resolution", "16", "--out", "t.h5", "--episodes"]
+    Path("killed.py").write_text(KILLED)
+    process = launch(Path("killed.py").absolute(), *usual, 99)
+    try:
+        process.communicate(timeout=60)  # its output ends only when its last worker has
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode == -signal.SIGKILL
+    run(record, *usual, 2)
+    assert len(episodes.listed(Path("t.h5"))) == 2
+
+
+KILLED = """
+import signal, time
+from test_lewm import Dot, record
+
+class Long(Dot):
+    steps = 400  # more pixels than a pipe holds
+
+def append(file, columns, append=record.append):
+    append(file, columns)
+    time.sleep(1)
+    signal.raise_signal(signal.SIGKILL)
+
+record.WORLDS["tworoom"], record.append = Long, append
+if __name__ == "__main__":
+    record.main()
+"""
 
 
 def check_trial(path):
