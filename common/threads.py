@@ -1,4 +1,4 @@
-"""Work done ahead in threads, such as decoding, while the main thread runs the model."""
+"""Prefetching in threads, which decode while the main thread runs the model."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator

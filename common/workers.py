@@ -1,4 +1,4 @@
-"""Work done ahead in other processes, such as decoding clips or running a simulator."""
+"""Prefetching in other processes, which decode clips or run a simulator."""
 
 import copy
 import multiprocessing
@@ -32,7 +32,11 @@ class Workers(Generic[T]):
             worker_init_fn=follow_parent,
         )
         others = set(multiprocessing.active_children())
-        self.results = iter(loader)
+        try:
+            self.results = iter(loader)
+        except BaseException:  # such as Ctrl-C, when only some have started
+            kill(set(multiprocessing.active_children()) - others)
+            raise
         self.processes = set(multiprocessing.active_children()) - others
         # Left to torch, a worker's death is raised wherever the main thread happens to be.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -41,22 +45,36 @@ class Workers(Generic[T]):
         return self
 
     def __next__(self) -> T:
+        # A worker that dies in the middle of a message would keep us waiting for the rest of it.
+        signal.signal(signal.SIGCHLD, lambda number, frame: self.check_alive())
         try:
+            self.check_alive()
             result = next(self.results)
-        except (RuntimeError, ConnectionError, EOFError, FileNotFoundError) as error:
-            if not self.processes:
-                raise
-            cause = f"a worker died or ran out of memory ({str(error).splitlines()[-1:]})"
-            raise BadInput(f"{cause}; lower --workers, or give /dev/shm more room") from error
+        except (RuntimeError, OSError, EOFError):  # this may be the first sign of a death
+            self.check_alive(wait=0.2)
+            raise
+        finally:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if isinstance(result, BadInput):
             raise result
         return result
 
-    def close(self) -> None:
-        """Python ends its children with SIGTERM, and would wait for ever for these."""
+    def check_alive(self, wait: float = 0.0) -> None:
         for process in self.processes:
-            process.kill()
-            process.join()
+            process.join(wait)
+            if process.exitcode:
+                cause = f"a worker died (exit code {process.exitcode})"
+                raise BadInput(f"{cause}; if it ran out of memory or /dev/shm, lower --workers")
+
+    def close(self) -> None:
+        kill(self.processes)
+
+
+def kill(processes: Iterable[multiprocessing.process.BaseProcess]) -> None:
+    """Python ends its children with SIGTERM, and would wait for ever for ours."""
+    for process in processes:
+        process.kill()
+        process.join()
 
 
 def follow_parent(worker: int) -> None:

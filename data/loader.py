@@ -1,4 +1,4 @@
-"""Micro-batches of clips, made ahead by worker processes."""
+"""Micro-batches of clips, prefetched by worker processes."""
 
 import math
 from functools import partial
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from common import distributed, hardware
-from common.cli import BadInput
+from common.cli import BadInput, one_line
 from common.workers import Workers
 from data.clips import Episodes, Key, Skipped, Source, Videos
 
@@ -38,12 +38,16 @@ def split(batch: int, largest: int, group: int) -> list[Part]:
     return [Part(first // group, slice(first % group, first % group + size)) for first in firsts]
 
 
-def micro_batch(source: Source, place: tuple[Key, slice]) -> tuple[Tensor, Skipped]:
+def micro_batch(source: Source, item: tuple[Key, slice]) -> tuple[Tensor, Skipped]:
     """Some rows of a group of clips, and the files that were skipped on the way."""
     skipped: Skipped = {}
-    clips = source.clips(*place, skipped)
+    clips = source.clips(*item, skipped)
     if get_worker_info():
-        clips.share_memory_()  # left to the queue, a full /dev/shm would hang and not fail
+        try:
+            clips.share_memory_()  # left to the queue, a full /dev/shm would hang and not fail
+        except RuntimeError as error:
+            cause = f"a worker could not hand over its clips ({one_line(error)})"
+            raise BadInput(f"{cause}; lower --workers, or give /dev/shm more room") from error
     return clips, skipped
 
 
@@ -70,11 +74,11 @@ class Loader:
     def start(self, steps: range) -> None:
         if isinstance(self.source, Episodes) and steps:
             self.source.pools.load(steps.start)  # now, while a signal still stops the run at once
-        places = (
+        items = (
             ((self.seed, step, part.group), part.rows) for step in steps for part in self.parts
         )
         make = partial(micro_batch, self.source)
-        self.coming = Workers(make, places, self.workers, pin=self.device.type == "cuda")
+        self.coming = Workers(make, items, self.workers, pin=self.device.type == "cuda")
 
     def __next__(self) -> Tensor:
         clips, skipped = next(self.coming)

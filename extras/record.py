@@ -340,7 +340,7 @@ def main() -> None:
     add("--resolution", type=cli.whole(16, FULL), default=FULL, help="below 224, drawn more simply")
     add("--seed", type=cli.whole(0), default=0, help="another seed gives other episodes")
     add("--out", type=Path, help="default: runs/lewm/WORLD.h5, or WORLD-test.h5")
-    add("--workers", type=cli.whole(1, 16), help="simulators at once (default: one for each core)")
+    add("--workers", type=cli.whole(1, 16), help="simulators (default: one a core, up to 16)")
     args = parser.parse_args()
     args.out = args.out or Path("runs/lewm", f"{args.world}{'-test' * args.test}.h5")
     if sys.platform == "linux":

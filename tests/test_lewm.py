@@ -347,10 +347,15 @@ def test_a_test_replays_the_same_actions_and_recording_resumes(run):
         run(record, "tworoom", "--resolution", 16, "--out", "whole.h5")
 
 
+class Dying(Dot):
+    def reset(self, rng):
+        signal.raise_signal(signal.SIGKILL)
+
+
 def test_a_simulator_that_dies_is_one_line_and_loses_nothing(run, monkeypatch):
     usual = [record, "tworoom", "--resolution", 16, "--out", "t.h5", "--episodes"]
     run(*usual, 2)
-    monkeypatch.setattr(Dot, "reset", lambda self, rng: signal.raise_signal(signal.SIGKILL))
+    monkeypatch.setitem(record.WORLDS, "tworoom", Dying)
     with pytest.raises(record.BadInput, match="a worker died.*lower --workers"):
         run(*usual, 3)
     assert len(episodes.listed(Path("t.h5"))) == 2
