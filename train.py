@@ -174,8 +174,18 @@ def train_step(
                 group["weight_decay"] = decay if group["decays"] else 0.0
             optimizer.step()
         vjepa.update_target(momentum)
-    vjepa.zero_grad()
+    vjepa.zero_grad(set_to_none=not isinstance(net, DDP))  # see `data_parallel`
     return loss.item() if finite else math.nan, torch.cat(samples)
+
+
+def data_parallel(net: model.VJEPA) -> DDP:
+    """The same model, whose backward pass averages the gradients of all processes."""
+    # DDP does that in buffers of its own. If the gradients exist from the start and are only ever
+    # zeroed, they live in those buffers. Otherwise they would take as much memory again.
+    for weight in net.parameters():
+        if weight.requires_grad:
+            weight.grad = torch.zeros_like(weight)
+    return DDP(net, gradient_as_bucket_view=True)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -274,7 +284,7 @@ def train(
             drawn = masks.draw(recipe.mask, grid, rng)
             yield next(batches), [mask.select(part.rows).to(net.device) for mask in drawn]
 
-    learner = DDP(net, gradient_as_bucket_view=True) if distributed.WORLD_SIZE > 1 else net
+    learner = data_parallel(net) if distributed.WORLD_SIZE > 1 else net
     recent_targets: deque[Tensor] = deque(maxlen=48)
     skipped_in_a_row = 0
     saved_at = time.monotonic()
@@ -366,6 +376,7 @@ def orthogonalise(X: Tensor) -> Tensor:
 def compile_blocks(net: model.VJEPA) -> None:
     """All blocks share their code, so this compiles a few small graphs, for masks of any length."""
     if hardware.has_compiler(net.device):
+        hardware.keep_graphs_whole()
         for block in net.modules():
             if isinstance(block, model.Block):
                 block.compile(dynamic=True)
@@ -436,7 +447,7 @@ def choose_recipe(args: argparse.Namespace, config: model.Config) -> Recipe:
 
 
 def fit_in_memory(config: model.Config, checkpointing: bool | None = None) -> tuple[int, bool]:
-    """A micro-batch for a GPU of 24 GB, and whether to use activation checkpointing, if unsaid."""
+    """A micro-batch for a GPU of 24 GB. It also chooses activation checkpointing, if given None."""
     if config.is_toy:
         return masks.GROUP, bool(checkpointing)
     with torch.device("meta"):  # shapes without memory
@@ -494,7 +505,7 @@ def parse() -> argparse.Namespace:
         action=argparse.BooleanOptionalAction,
         help="save memory by running each block twice (default: where 24 GB need it)",
     )
-    add("--workers", type=cli.whole(0, 256), help="decoding processes (default: one for each core)")
+    add("--workers", type=cli.whole(0, 256), help="video decoders (default: one a core, up to 12)")
     add("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where it is native")
     return parser.parse_args()
 

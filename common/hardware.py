@@ -5,7 +5,7 @@ import functools
 import os
 import timeit
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +112,12 @@ def has_compiler(device: torch.device) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def keep_graphs_whole() -> None:
+    """Under DDP, torch cuts compiled code up, to send gradients early. A block is small enough."""
+    with suppress(AttributeError):  # the setting is private
+        torch._dynamo.config.optimize_ddp = False
 
 
 # On some AMD processors, torch's own float32 matrix product runs at half the speed of the oneDNN

@@ -162,7 +162,7 @@ def test_swiglu_is_the_papers_mlp():
 
 
 COMPILING = """
-import json, os, pathlib, torch, conftest, model, train
+import functools, json, os, pathlib, torch, conftest, model, train
 
 graphs = []
 
@@ -173,6 +173,8 @@ def backend(graph, inputs):
 
 torch.compiler.set_stance(force_backend=backend)
 model.SIZES["B"] = conftest.TINY
+# As at full size, a block's gradients fill several of DDP's buckets.
+train.DDP.__init__ = functools.partialmethod(train.DDP.__init__, bucket_cap_mb=0.004)
 train.main()
 """
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from conftest import TINY
 from torch._subclasses import FakeTensorMode
+from torch.distributed import HashStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -87,6 +88,25 @@ def test_it_fits_too_when_the_user_chooses_about_checkpointing(side, asked, monk
     micro_batch, checkpointing = train.fit_in_memory(config, asked)
     assert checkpointing == asked
     assert 8e9 < peak_bytes(config, micro_batch, asked, monkeypatch) < 22e9
+
+
+def test_under_ddp_the_gradients_take_no_memory_beside_its_buckets():
+    torch.distributed.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+    net, storages = model.VJEPA(TINY), []
+    learned = [weight for weight in net.parameters() if weight.requires_grad]
+
+    def micro_batches():
+        for _ in range(2):
+            yield torch.zeros(1, 16, 16, 16, 3), [masks.future(TINY.grid(16, 16), 8)]
+            storages.append({weight.grad.untyped_storage().data_ptr() for weight in learned})
+
+    try:
+        learner = train.data_parallel(net)
+        for step in range(3):
+            train.train_step(learner, [], micro_batches(), 2, train.PAPER, step, torch.float32)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert [len(one) for one in storages] == [1] * 6  # so small a model has a single bucket
 
 
 def test_activation_checkpointing_changes_nothing_but_the_work(command, monkeypatch):
