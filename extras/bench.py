@@ -164,6 +164,11 @@ def play(work: str, who: str, args: argparse.Namespace, turn: int) -> dict[str, 
     device = hardware.choose_device(args.device, small=False)
     if "job" not in mine:
         mine["job"] = {"train": training, "load": loading}.get(work, scoring)(who, args, device)
+    if device.type == "cuda":
+        # The peers keep torch's default attention. A first, untimed pass makes its plans for this
+        # round's shapes, and takes back the memory that the last contender needed.
+        torch.backends.cuda.enable_cudnn_sdp(who != "peekaboo")
+        mine["job"](turn)[0].cpu()
     clock = time.process_time if work == "load" else time.perf_counter  # decord uses all cores
     mine["flop"] = 0
     start = clock()
@@ -245,18 +250,19 @@ def markdown(rows: list[list[str]]) -> str:
 def main() -> None:
     parser = cli.Parser(__doc__)
     add = parser.add_argument
-    add("work", nargs="+", choices=UNITS)
+    add("work", nargs="+", choices=UNITS, help="what to time")
     add("--official", type=Path, help="a checkout of github.com/facebookresearch/vjepa2")
     add("--video", type=Path, help="a file of a steady frame rate, to load clips from")
     add("--size", choices=model.SIZES, help="default: L, but B to train on a CPU")
-    add("--resolution", type=int, choices=range(32, 385, 16), default=224, metavar="PIXELS")
+    sides = range(32, 385, 16)
+    add("--resolution", type=int, choices=sides, default=224, metavar="PIXELS", help="default: 224")
     add("--stride", type=cli.whole(1), default=2, help="between a quadruplet's windows")
     add(
         "--batch",
         type=cli.whole(1, 24),
         help="clips in a step (default: 2, or by the GPU's memory)",
     )
-    add("--rounds", type=cli.whole(1), default=3)
+    add("--rounds", type=cli.whole(1), default=3, help="the table has their median (default: 3)")
     hardware.add_device_flag(parser)
     args = parser.parse_args()
     if args.official and not (args.official / "src/models/predictor.py").exists():
