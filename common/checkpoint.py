@@ -65,7 +65,7 @@ def read_vjepa(path: Path, keys: Sequence[str]) -> Checkpoint:
         raise BadInput(f"{path}: not a peekaboo checkpoint; {HOW_TO_GET_ONE}")
     if checkpoint["format"] != FORMAT:
         raise BadInput(
-            f"{path}: format {checkpoint['format']} is no V-JEPA that this version knows"
+            f"{path}: has format {checkpoint['format']}, which this version cannot read as a V-JEPA"
         )
     return checkpoint
 
@@ -76,7 +76,7 @@ def resume(path: Path, settings: dict[str, Any], flag: str = "--out") -> Checkpo
         return None
     checkpoint = read(path)
     if "settings" not in checkpoint:
-        raise BadInput(f"{path}: holds weights that are no run of ours; use another {flag}")
+        raise BadInput(f"{path}: holds weights, but no run that could resume; use another {flag}")
     if changed := files.differences(UNSTATED | checkpoint["settings"], settings):
         raise BadInput(f"{path}: holds another run ({changed}); undo that, or use another {flag}")
     return checkpoint

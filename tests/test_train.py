@@ -250,7 +250,7 @@ def test_other_settings_never_overwrite_a_run(small_b, tiny, command, refusal):
         ["--clips", 9],
     ]:
         assert "holds another run" in refusal(*usual, *flags)
-    assert "no run of ours" in refusal(*usual, "--out", tiny.parent)
+    assert "no run that could resume" in refusal(*usual, "--out", tiny.parent)
     assert "at step 1 of 1" in command(*usual)
     assert {path: path.read_bytes() for path in Path("runs").glob("*/*")} == before
 
