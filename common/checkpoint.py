@@ -22,7 +22,9 @@ NAME = "checkpoint.pt"
 TOY = Path("runs/toy", NAME)
 # Settings that version 0.1 did not record: two of a V-JEPA, and two of LeWorldModel.
 UNSTATED = {"hold": 0.0, "predictor_mlp_ratio": 4.0, "encoder": "vit", "muon": False}
-HOW_TO_GET_ONE = "train one with train.py, or convert released weights with extras.convert"
+HOW_TO_GET_ONE = (
+    f"train one with `{command('train')}`, or get one with `{command('extras.convert')}`"
+)
 
 
 def write(checkpoint: Checkpoint, path: Path) -> None:
@@ -122,6 +124,10 @@ class Summary(NamedTuple):
         return f"{self.path}: step {self.step} of {self.steps}, trained on {self.data}; {health}"
 
     @property
+    def is_toy(self) -> bool:
+        return self.config["name"].startswith("toy")
+
+    @property
     def is_a_runs_own(self) -> bool:
         return self.path.name in (NAME, f"step{self.step}.pt")
 
@@ -150,20 +156,28 @@ def summary(path: Path) -> Summary:
 
 def find(given: Path | None, toy: bool) -> Summary:
     """The checkpoint that was named, or the one that suits the data."""
-    found = summary(file_in(given or TOY)) if given or toy else default(toy)
-    if not found:
-        raise BadInput(
-            f"runs/ has no checkpoint for real video. Train one with `{command('train')} --size L "
-            f"--data VIDEOS`, convert one with `{command('extras.convert')} "
-            "facebook/vjepa2-vitl-fpc64-256`, or name one, as in --checkpoint runs/toy"
-        )
-    return found
+    if given or toy:
+        return summary(file_in(given or TOY))
+    ranked = best_first()
+    if ranked and not ranked[0].is_toy:
+        return ranked[0]
+    raise BadInput(
+        f"runs/ has no full-size checkpoint for real video. Train one with `{command('train')} "
+        f"--size L --data VIDEOS`, convert one with `{command('extras.convert')} "
+        "facebook/vjepa2-vitl-fpc64-256`, or name one, as in "
+        f"--checkpoint {ranked[0].name if ranked else TOY.parent}"
+    )
 
 
 def default(toy: bool) -> Summary | None:
-    """The toy for the toy world. Otherwise the newest of full size that has seen real video."""
+    """The toy for the toy world, and otherwise the best of full size, if there is one."""
     if toy:
         return summary(TOY) if TOY.exists() else None
+    return next((one for one in best_first() if not one.is_toy), None)
+
+
+def best_first() -> list[Summary]:
+    """The checkpoints in runs/, for real video: full size, then trained on such, then newest."""
     candidates = []
     for name in sorted(glob.glob(f"runs/**/{NAME}", recursive=True), key=len):  # follows links
         try:
@@ -171,9 +185,8 @@ def default(toy: bool) -> Summary | None:
         except BadInput as error:
             print(f"Passing over {error}", file=sys.stderr)
 
-    def merit(one: Summary) -> tuple[bool, float]:
+    def merit(one: Summary) -> tuple[bool, bool, float]:
         real_video = one.data is None or "video file" in one.data
-        return real_video, one.path.stat().st_mtime
+        return not one.is_toy, real_video, one.path.stat().st_mtime
 
-    full_size = [one for one in candidates if not one.config["name"].startswith("toy")]
-    return max(full_size, key=merit, default=None)
+    return sorted(candidates, key=merit, reverse=True)

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+INSTALLED = __name__.startswith("peekaboo.")  # as a package, and not run from a clone
+
 
 class BadInput(Exception):
     """Something that the user can put right. Its message is one line: where, why and what to do."""
@@ -70,7 +72,7 @@ def one_line(error: BaseException) -> str:
 
 def command(module: str) -> str:
     """What this user types to run one of our modules, such as "stats" or "extras.convert"."""
-    if __name__.startswith("peekaboo."):  # installed as a package
+    if INSTALLED:
         return f"peekaboo {module.removeprefix('extras.')}"
     return f"python -m {module}" if module.startswith("extras.") else f"python {module}.py"
 
@@ -79,6 +81,8 @@ class Parser(argparse.ArgumentParser):
     """A command line whose help is the script's docstring, and whose errors are one line too."""
 
     def __init__(self, description: str | None) -> None:
+        examples = re.compile(r"python (?:-m (extras\.\w+)|(\w+)\.py)")
+        description = examples.sub(lambda found: command(found[1] or found[2]), description or "")
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(description=description, formatter_class=formatter)
 
@@ -114,10 +118,9 @@ def optional(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        advice = f'install the extra that has it, with pip install ".[{extra}]"'
-        raise BadInput(
-            f"this needs {error.name or module}; {advice} in peekaboo's folder"
-        ) from error
+        what = f'"peekaboo-jepa[{extra}]"' if INSTALLED else f'".[{extra}]" in peekaboo\'s folder'
+        advice = f"install the extra that has it, with pip install {what}"
+        raise BadInput(f"this needs {error.name or module}; {advice}") from error
 
 
 def counted(count: int, noun: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 from common import cli
 
@@ -54,7 +55,8 @@ def from_main(value: T) -> T:
 
 def print_main(text: str) -> None:
     if IS_MAIN:
-        print(text, flush=True)
+        with tqdm.external_write_mode():  # above a progress bar, and not after it
+            print(text, flush=True)
 
 
 def fail_together(error: Exception) -> NoReturn:

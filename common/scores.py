@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.cli import BadInput, counted
+from common.cli import BadInput, command, counted
 
 FORMAT = 1
 BASELINES = ("untrained", "copy")  # what a line's "model" is when nothing was trained
@@ -47,7 +47,7 @@ def inflevel_event(video: str) -> str:
 def read(path: Path | str) -> list[Line]:
     path = Path(path)
     if not path.is_file():
-        raise BadInput(f"{path}: no such scores file; surprise.py writes one")
+        raise BadInput(f"{path}: no such scores file; `{command('surprise')}` writes one")
     lines: list[Line] = []
     with path.open("rb") as file:
         for number, row in enumerate(file, 1):

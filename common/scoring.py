@@ -68,6 +68,8 @@ def fill(
     has_pairs = any("pair" in video.label for video in videos)
     with files.claim(out) if distributed.IS_MAIN else nullcontext() as file:
         lines = resume(file, videos, model["settings"]) if file else {}
+        if lines:  # a change to the code goes unnoticed, so say that these are not scored again
+            print(f"{out} has {len(lines):,} of them already; delete it to score those again")
         todo = portions(videos, distributed.from_main(set(lines)), together, unit)
         announce(len(todo))
         bar = tqdm(

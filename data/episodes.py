@@ -19,7 +19,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from common import hardware
-from common.cli import BadInput, counted, optional
+from common.cli import BadInput, command, counted, optional
 
 CHUNK = 100  # frames that are compressed together
 LONGEST = 10_000  # steps in an episode
@@ -185,7 +185,7 @@ def environment(path: Path) -> str:
     for name, quantities in QUANTITIES.items():
         if all(widths.get(key, 0) >= (part.stop or 1) for key, part in quantities.values()):
             return name
-    way_out = "write its latents and quantities to an .npz, and pass that to probe.py --latents"
+    way_out = f"write its latents and quantities to an .npz, for `{command('probe')} --latents`"
     raise BadInput(f"{path}: has the columns of none of {', '.join(QUANTITIES)}; {way_out}")
 
 

@@ -90,6 +90,13 @@ def test_the_command_is_not_misled_by_the_users_files(installed):
     assert "gone.jsonl: no such scores" in installed("-m", "peekaboo", "stats", "gone.jsonl").stderr
 
 
+def test_help_and_hints_name_the_commands_that_an_installed_user_has(installed):
+    assert "    peekaboo stats runs/L/" in installed("-m", "peekaboo", "stats", "--help").stdout
+    assert "`peekaboo surprise` writes" in installed("-m", "peekaboo", "stats", "a.jsonl").stderr
+    missing = "from peekaboo.common import cli; cli.optional('absent', 'convert')"
+    assert 'pip install "peekaboo-jepa[convert]"' in installed("-c", missing).stderr
+
+
 def test_the_package_imports_beside_the_users_files_and_claims_none_of_their_names(installed):
     script = """
 import sys, model

@@ -403,3 +403,17 @@ def test_kept_weights_are_scored_together_and_each_file_has_its_step(command):
     half, whole = (read_lines(f"runs/toy/toy-scenes1{end}.jsonl")[0] for end in ("-step2", ""))
     assert (half["step"], whole["step"], half["model"]) == (2, 4, "runs/toy")
     assert whole == read_lines("final.jsonl")[0]
+
+
+def test_with_only_toys_the_hint_names_the_one_that_has_seen_real_video(command, refusal):
+    video = write_video("videos/a.mp4", noise(40), fps=10)
+    brief = ["train.py", "--steps", 1, "--batch", 2, "--workers", 0]
+    command(*brief, "--data", "videos", "--out", "runs/mine")
+    command(*brief)
+    assert "as in --checkpoint runs/mine" in refusal("surprise.py", "--data", video)
+
+
+def test_a_second_run_says_that_it_scores_nothing_again(tiny, command):
+    usual = ["surprise.py", "--data", write_images("v", noise(16)), "--out", "s.jsonl"]
+    assert "already" not in command(*usual)
+    assert "s.jsonl has 1 of them already" in command(*usual)
