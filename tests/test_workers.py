@@ -56,9 +56,11 @@ def test_ctrl_c_while_they_start_leaves_none_behind():
         raise KeyboardInterrupt
         yield
 
-    with pytest.raises(KeyboardInterrupt) as stop:  # `stop` keeps torch from cleaning up
+    try:
         Workers(bytes, keys(), count=2)
-    assert stop.traceback and not multiprocessing.active_children()
+    except KeyboardInterrupt:  # look now, before torch's own clean-up can run
+        left = multiprocessing.active_children()
+    assert left == []
 
 
 def test_a_full_dev_shm_is_one_line(monkeypatch):
