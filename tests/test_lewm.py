@@ -209,8 +209,13 @@ def test_ctrl_c_stops_the_loading_of_episodes_at_once(run, monkeypatch, stage):
 
     monkeypatch.setattr(episodes.Episode, "pixels", interrupted)
     monkeypatch.setitem(lewm.SIZES, "paper", (lewm.Config(depth=1, predictor_depth=1), lewm.BRIEF))
-    with pytest.raises(KeyboardInterrupt):
-        run(*stage, "--data", sample(), "--out" if train in stage else "--checkpoint", "run")
+    flags = ["--data", sample(), "--steps", 1, "--out" if train in stage else "--checkpoint", "run"]
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run(*stage, *flags)
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert len(loaded) == 1
 
 
