@@ -200,7 +200,7 @@ def any_surprise(
 ) -> Tensor:
     """What `fast_surprise` is for a V-JEPA, for a model of which we know only its function."""
     errors = torch.empty(len(contexts), len(windows), dtype=torch.float64)
-    # A batch holds whole moments of a scene, and so may be larger than `batch_size`.
+    # `score_videos` keeps a scene's windows together, so it may give more than `batch_size`.
     for first in range(0, len(windows), batch_size):
         some = slice(first, first + batch_size)
         clips = clips_of(windows[some], device).float()

@@ -174,7 +174,10 @@ def train_step(
                 group["weight_decay"] = decay if group["decays"] else 0.0
             optimizer.step()
         vjepa.update_target(momentum)
-    vjepa.zero_grad(set_to_none=not isinstance(net, DDP))  # see `data_parallel`
+    if isinstance(net, DDP):
+        vjepa.zero_grad(set_to_none=False)  # the gradients stay in DDP's buffers; see below
+    else:
+        vjepa.zero_grad()
     return loss.item() if finite else math.nan, torch.cat(samples)
 
 
