@@ -107,3 +107,54 @@ def test_latents_give_their_linear_probe(command):
 def test_a_log_is_drawn_with_its_losses():
     figure = training_figures.training_curves(Path("finished/log.jsonl"))
     assert figure.axes[0].lines[0].get_ydata()[:2] == pytest.approx([1.1430547, 0.9553962])
+
+
+# ---- Version 0.2 ---------------------------------------------------------------------------------
+
+
+@pytest.mark.parametrize(
+    "run, data, whole",
+    [("unfinished", "toy", "finished/log"), ("on-videos", "videos", "on-videos/whole-log")],
+)
+def test_a_stopped_toy_run_ends_as_it_would_have(command, monkeypatch, run, data, whole):
+    monkeypatch.setitem(model.SIZES, "toy", model.load("0.2/finished").config)
+    command("train.py", *RUN, "--data", data, "--out", f"0.2/{run}")
+    now, then = (read_lines(f"0.2/{log}.jsonl") for log in (f"{run}/log", whole))
+    assert [row["loss"] for row in now] == pytest.approx([row["loss"] for row in then], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name, flags, kept",
+    [
+        ("toy", ["--scenes", 2], 4),
+        ("pairs", ["--data", "../pairs", "--skip", 1], 2),
+        ("alone", ["--data", "../videos/0.mkv", "--skip", 1], 1),
+    ],
+)
+def test_scores_are_completed_with_the_same_keys_and_values(
+    command, monkeypatch, name, flags, kept
+):
+    monkeypatch.chdir("0.2")
+    rows = Path(f"{name}.jsonl").read_text().splitlines(keepends=True)
+    Path("cut.jsonl").write_text("".join(rows[:kept]))
+    command("surprise.py", "--checkpoint", "finished", *flags, "--out", "cut.jsonl")
+    for now, then in zip(read_lines("cut.jsonl"), read_lines(f"{name}.jsonl"), strict=True):
+        np.testing.assert_allclose(now.pop("surprise"), then.pop("surprise"), atol=1e-5)
+        assert then.items() <= now.items()
+
+
+def test_kept_weights_are_those_of_the_stopped_run():
+    kept, stopped = model.load("0.2/finished/step2.pt"), model.load("0.2/unfinished")
+    torch.testing.assert_close(kept.state_dict(), stopped.state_dict(), atol=0, rtol=0)
+
+
+def test_a_small_leworldmodel_gives_its_surprise_and_its_latents(command):
+    flags = ["--data", ROOT / "tests/episodes/tworoom_swm011.h5", "--checkpoint", "0.2/lewm"]
+    command("extras/lewm.py", "surprise", *flags, "--out", "s.jsonl")
+    for now, then in zip(read_lines("s.jsonl"), read_lines("0.2/lewm.jsonl"), strict=True):
+        np.testing.assert_allclose(now["surprise"], then["surprise"], atol=1e-5)
+        assert now["settings"] == then["settings"]
+    command("extras/lewm.py", "latents", *flags, "--out", "again.npz")
+    with np.load("again.npz") as now, np.load("0.2/latents.npz") as then:
+        assert set(now) == set(then)
+        np.testing.assert_allclose(now["z"], then["z"], atol=1e-5)
