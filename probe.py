@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import model
-from common import checkpoint, cli, files, hardware, latents, plots, tables
+from common import checkpoint, cli, devices, files, latents, plots, tables
 from common.latents import Latents
 from data import episodes, toy
 from masks import TUBELET
@@ -268,7 +268,7 @@ def from_checkpoint(args: argparse.Namespace) -> tuple[Latents, Path]:
     net = model.load(saved.path)
     torch.manual_seed(0)
     untrained = model.VJEPA(net.config)
-    device = hardware.choose_device(args.device, small=net.config.is_toy)
+    device = devices.choose_device(args.device, small=net.config.is_toy)
     nets = {"z": net.to(device), "untrained": untrained.to(device)}
 
     # The data comes in pieces, and each is kept once it is encoded, so that a stopped run resumes.
@@ -288,7 +288,7 @@ def from_checkpoint(args: argparse.Namespace) -> tuple[Latents, Path]:
     def encode_piece(load: Load) -> Latents:
         clips, truth = load()
         rows = {name: truth_by_time_step(values) for name, values in truth.items()}
-        with hardware.fastest_products(device):
+        with devices.fastest_products(device):
             for name, encoder in nets.items():
                 rows[name] = np.concatenate([encode(encoder, some) for some in clips.split(50)])
         return rows
@@ -311,7 +311,7 @@ def parse() -> argparse.Namespace:
     add(
         "--out", type=Path, help="a folder for probe.json and probe.png (default: beside the input)"
     )
-    hardware.add_device_flag(parser)
+    devices.add_device_flag(parser)
     return parser.parse_args()
 
 

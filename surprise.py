@@ -27,9 +27,9 @@ from torch import Tensor
 
 import masks
 import model
-from common import checkpoint, cli, distributed, files, hardware, report, scores, scoring, tables
+from common import checkpoint, cli, devices, files, report, scores, scoring, tables
+from common.devices import prefetch
 from common.scores import Line
-from common.threads import prefetch
 from data import testsets
 from data.footage import Protocol, Video
 from data.testsets import TestSet
@@ -173,7 +173,7 @@ def fast_surprise(net: model.VJEPA, windows: list[Window], contexts: Sequence[in
     grid = net.config.grid(frames=clips.shape[1], resolution=clips.shape[2])
     patches, positions = model.tokenise(clips, net.config)
     errors = []
-    with torch.inference_mode(), hardware.fastest_products(net.device):
+    with torch.inference_mode(), devices.fastest_products(net.device):
         # The targets come from the whole window, so all contexts share them.
         targets = net.targets(patches, positions)
         for context in contexts:
@@ -303,8 +303,8 @@ def evaluate(
         config = model.SIZES["L"]
         patch = 1
         is_toy = test.is_toy
-    device = hardware.choose_device(device, small=is_toy)
-    distributed.join(device)
+    device = devices.choose_device(device, small=is_toy)
+    devices.join(device)
 
     # The protocol is which frames are kept, and the windows and contexts. The flags may change it.
     #   your own videos   as in `video_surprise`
@@ -329,13 +329,13 @@ def evaluate(
 
     videos = test.videos(protocol)
     count = cli.counted(len(videos), "video")
-    distributed.print_main(f"Scoring {count} with {name} on {device} in {dtype}, into {out}")
+    devices.print_main(f"Scoring {count} with {name} on {device} in {dtype}, into {out}")
     score = partial(score_videos, measure, protocol, batch_size)
     settings = {"weights": weights, "dtype": f"torch.{dtype}", **test.settings, **asdict(protocol)}
     about = {"model": name, "settings": settings} | ({} if step is None else {"step": step})
     with (
         cli.out_of_memory("lower --resolution or --window"),
-        hardware.autocast(device, getattr(torch, dtype)),
+        devices.autocast(device, getattr(torch, dtype)),
     ):
         return write_scores(Path(out), videos, score, about, together=batch_size)
 
@@ -408,7 +408,7 @@ def main() -> None:
 
 def score_checkpoint(path: Path | None, test: TestSet, args: argparse.Namespace) -> None:
     saved = checkpoint.find(path, test.is_toy)
-    distributed.print_main(str(saved))
+    devices.print_main(str(saved))
     net, name, step, words = model.load(saved.path), saved.name, saved.step, saved.words
     if args.untrained is not None:
         net, name, step = untrained(net, args.untrained), "untrained", None
@@ -444,7 +444,7 @@ def parse() -> argparse.Namespace:
         choices=["float32", "float16", "bfloat16"],
         help="default: float32, or float16 on CUDA",
     )
-    hardware.add_device_flag(parser)
+    devices.add_device_flag(parser)
     add = parser.add_argument_group("the baselines").add_mutually_exclusive_group().add_argument
     add("--untrained", type=cli.whole(0), metavar="SEED", help="the same model with fresh weights")
     add("--copy", action="store_true", help="no model: repeat the last context frame")

@@ -26,10 +26,10 @@ from torch.optim import Optimizer
 
 import masks
 import model
-from common import checkpoint, cli, distributed, hardware
+from common import checkpoint, cli, devices
 from common.cli import BadInput, Stopped
+from common.devices import StopRequests
 from common.progress import Progress
-from common.stopping import StopRequests
 from data import clips, loader
 
 # --------------------------------------------------------------------------------------------------
@@ -152,7 +152,7 @@ def train_step(
             syncing = net.no_sync()
         with syncing:
             # bfloat16 has the range of float32, so the loss needs no scaling.
-            with hardware.autocast(vjepa.device, dtype):
+            with devices.autocast(vjepa.device, dtype):
                 errors, targets = net(videos, their_masks)
             share = errors.mean() / count  # Eq. S1, averaged over masks and clips
             share.backward()
@@ -250,7 +250,7 @@ def train(
         net.load_state_dict(model.assemble(net.config, saved).state_dict())
         for optimizer, state in zip(optimizers, saved["optimizers"], strict=True):
             optimizer.load_state_dict(state)
-        distributed.print_main(f"{path} is at step {saved['step']} of {recipe.steps}")
+        devices.print_main(f"{path} is at step {saved['step']} of {recipe.steps}")
     step = saved.get("step", 0)
     progress = Progress(out, settings, saved)  # the bar and log.jsonl
     contents = saved.get("contents") or clips.contents(batches.source)
@@ -259,7 +259,7 @@ def train(
     def save() -> None:
         if not all(weight.isfinite().all() for weight in net.parameters()):
             raise BadInput(f"step {step}: the weights are not finite; {path} is left as it was")
-        if distributed.IS_MAIN and step > 0:
+        if devices.IS_MAIN and step > 0:
             states = [optimizer.state_dict() for optimizer in optimizers]
             model.save(net, path, optimizers=states, contents=contents, **progress.state(step))
 
@@ -267,11 +267,11 @@ def train(
     def saving_if_stopped() -> Iterator[None]:
         """Even in the middle of a step, the weights are those of the last whole one."""
         try:
-            with distributed.communicating():
+            with devices.communicating():
                 yield
         except Stopped:  # by Ctrl-C or another signal
             save()
-            distributed.fail_together(Stopped(f"stopped at step {step}"))
+            devices.fail_together(Stopped(f"stopped at step {step}"))
         except BadInput:  # another process has died, or no video can be read
             if skipped_in_a_row == 0:
                 save()
@@ -287,7 +287,7 @@ def train(
             drawn = masks.draw(recipe.mask, grid, rng)
             yield next(batches), [mask.select(part.rows).to(net.device) for mask in drawn]
 
-    learner = data_parallel(net) if distributed.WORLD_SIZE > 1 else net
+    learner = data_parallel(net) if devices.WORLD_SIZE > 1 else net
     recent_targets: deque[Tensor] = deque(maxlen=48)
     skipped_in_a_row = 0
     saved_at = time.monotonic()
@@ -316,12 +316,12 @@ def train(
                 progress.log(step, line, batches.skipped)
 
             # Keep weights along the way, to see what was learned when. Save the run now and then.
-            if keep_every and step % keep_every == 0 and distributed.IS_MAIN:
+            if keep_every and step % keep_every == 0 and devices.IS_MAIN:
                 model.save(net, out / f"step{step}.pt", **progress.state(step))
             if step == recipe.steps or time.monotonic() - saved_at > SAVE_EVERY:
                 save()
                 saved_at = time.monotonic()
-    distributed.print_main(f"Trained: {path}{progress.mishaps()}")
+    devices.print_main(f"Trained: {path}{progress.mishaps()}")
 
 
 # --------------------------------------------------------------------------------------------------
@@ -378,8 +378,8 @@ def orthogonalise(X: Tensor) -> Tensor:
 
 def compile_blocks(net: model.VJEPA) -> None:
     """All blocks share their code, so this compiles a few small graphs, for masks of any length."""
-    if hardware.has_compiler(net.device):
-        hardware.keep_graphs_whole()
+    if devices.has_compiler(net.device):
+        devices.keep_graphs_whole()
         for block in net.modules():
             if isinstance(block, model.Block):
                 block.compile(dynamic=True)
@@ -400,11 +400,11 @@ def main() -> None:
     source = clips.source(shape, args.data, args.video_fraction, args.frame_fraction, args.clips)
     micro_batch, checkpointing = fit_in_memory(config, args.activation_checkpointing)
     parts = loader.split(recipe.batch, args.micro_batch or micro_batch, masks.GROUP)
-    device = hardware.choose_device(args.device, small=config.is_toy)
-    dtype = hardware.training_dtype(args.dtype, device)
-    distributed.join(device, timeout=timedelta(hours=1))
-    place = f"{distributed.WORLD_SIZE} x {device.type}, {dtype}, micro-batch {parts[0].size}"
-    distributed.print_main(f"Training size {config.name} on {source.name}: {place}")
+    device = devices.choose_device(args.device, small=config.is_toy)
+    dtype = devices.training_dtype(args.dtype, device)
+    devices.join(device, timeout=timedelta(hours=1))
+    place = f"{devices.WORLD_SIZE} x {device.type}, {dtype}, micro-batch {parts[0].size}"
+    devices.print_main(f"Training size {config.name} on {source.name}: {place}")
 
     # These make a run what it is, and must not change when it is resumed. The hardware may.
     settings = {**asdict(config), **asdict(recipe), "seed": args.seed, "data": source.name}
@@ -499,7 +499,7 @@ def parse() -> argparse.Namespace:
     add("--video-fraction", type=float, default=1.0, help="use this share of the videos")
     add("--frame-fraction", type=float, default=1.0, help="use this share of each, from its middle")
     add("--clips", type=cli.whole(1, 10**6), help="use only this many clips of the toy world")
-    hardware.add_device_flag(parser)
+    devices.add_device_flag(parser)
     hardware_flags = parser.add_argument_group("the hardware (these may change when a run resumes)")
     add = hardware_flags.add_argument
     add("--micro-batch", type=count, help="clips on a device at once, 24 at most")

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from common import distributed, files, training_log
+from common import devices, files, training_log
 from common.cli import BadInput, counted
 
 
@@ -23,13 +23,13 @@ class Progress:
         self.collapsed: bool = saved.get("collapsed", False)
         self.losses: list[float] = []
         self.parts_done = 0
-        if changed := files.differences(distributed.from_main(settings), settings):
+        if changed := files.differences(devices.from_main(settings), settings):
             raise BadInput(f"the nodes differ ({changed}); give all the same command and data")
-        if len(set(distributed.gather(self.first_step))) > 1:
+        if len(set(devices.gather(self.first_step))) > 1:
             raise BadInput(f"{out}: the nodes see different files; put --out on a shared disk")
 
     def __enter__(self) -> Self:
-        main = distributed.IS_MAIN
+        main = devices.IS_MAIN
         self.file = training_log.open_at(self.out, self.first_step) if main else None
         steps = self.settings["steps"]
         self.bar = tqdm(
@@ -60,7 +60,7 @@ class Progress:
     def log(self, step: int, values: dict[str, Any], skipped: dict[str, str]) -> None:
         """Write a line, with all processes' mean loss since the last one. It empties `skipped`."""
         losses: list[float] = []
-        for their_losses, their_skipped in distributed.gather((self.losses, skipped)):
+        for their_losses, their_skipped in devices.gather((self.losses, skipped)):
             losses += filter(math.isfinite, their_losses)
             for path in sorted(their_skipped.keys() - self.skipped_files):
                 self.skipped_files.add(path)
@@ -86,7 +86,7 @@ class Progress:
         self.losses, self.logged_at = [], now
 
     def warn(self, text: str) -> None:
-        if distributed.IS_MAIN:
+        if devices.IS_MAIN:
             self.bar.write(text, file=sys.stderr)
 
     def state(self, step: int) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, Protocol, TypeVar
 
 from tqdm import tqdm
 
-from common import distributed, files, scores
+from common import devices, files, scores
 from common.cli import BadInput
 from common.scores import Line
 
@@ -66,20 +66,20 @@ def fill(
 
     failures: list[BadInput] = []
     has_pairs = any("pair" in video.label for video in videos)
-    with files.claim(out) if distributed.IS_MAIN else nullcontext() as file:
+    with files.claim(out) if devices.IS_MAIN else nullcontext() as file:
         lines = resume(file, videos, model["settings"]) if file else {}
         if lines:  # a change to the code goes unnoticed, so say that these are not scored again
             print(f"{out} has {len(lines):,} of them already; delete it to score those again")
-        todo = portions(videos, distributed.from_main(set(lines)), together, unit)
+        todo = portions(videos, devices.from_main(set(lines)), together, unit)
         announce(len(todo))
         bar = tqdm(
             initial=len(lines), total=len(videos), unit="video", miniters=0, disable=not file
         )
         with bar:
-            for turn in range(0, len(todo), distributed.WORLD_SIZE):  # a portion for each process
-                mine = turn + distributed.RANK
+            for turn in range(0, len(todo), devices.WORLD_SIZE):  # a portion for each process
+                mine = turn + devices.RANK
                 outcomes = attempt(todo[mine]) if mine < len(todo) else []
-                outcomes = list(itertools.chain(*distributed.gather(outcomes)))
+                outcomes = list(itertools.chain(*devices.gather(outcomes)))
                 new = [outcome for outcome in outcomes if isinstance(outcome, dict)]
                 failures += [outcome for outcome in outcomes if isinstance(outcome, BadInput)]
                 if file:
@@ -88,7 +88,7 @@ def fill(
                     lines |= {line["video"]: line for line in new}
                     bar.update(len(outcomes))
                 if failures and has_pairs:
-                    distributed.fail_together(failures[0])
+                    devices.fail_together(failures[0])
     names = [video.label["video"] for video in videos]
     return [lines[name] for name in names if name in lines], failures
 
@@ -102,11 +102,11 @@ def whole_line(video: Scorable, result: Line, model: Line) -> Line:
 
 def tell_of(failures: list[BadInput]) -> None:
     """Name each video that was passed over, and fail if there was any."""
-    if failures and distributed.IS_MAIN:
+    if failures and devices.IS_MAIN:
         for failure in failures[:-1]:
             print(f"error: {failure}", file=sys.stderr)
     if failures:
-        distributed.fail_together(failures[-1])
+        devices.fail_together(failures[-1])
 
 
 def portions(videos: Sequence[V], done: set[str], together: int, unit: str) -> list[list[list[V]]]:
@@ -115,7 +115,7 @@ def portions(videos: Sequence[V], done: set[str], together: int, unit: str) -> l
         if video.label["video"] not in done:
             by_scene[video.label[unit]].append(video)
     scenes = list(by_scene.values())
-    sixteenth = len(scenes) // (16 * distributed.WORLD_SIZE)  # so that a stop never costs much
+    sixteenth = len(scenes) // (16 * devices.WORLD_SIZE)  # so that a stop never costs much
     size = max(1, min(together, sixteenth))
     return [scenes[first : first + size] for first in range(0, len(scenes), size)]
 

@@ -10,7 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from torch.utils.data import DataLoader, Dataset
 
-from common import stopping
+from common import devices
 from common.cli import BadInput
 
 T = TypeVar("T")
@@ -82,7 +82,7 @@ def follow_parent(worker: int) -> None:
 
     Left to torch, a killed parent's workers may wait for ever, and keep its files locked.
     """
-    for number in stopping.SIGNALS:
+    for number in devices.SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
     def watch() -> None:

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from common import hardware
+from common import devices
 from common.cli import BadInput, command, counted, optional
 
 CHUNK = 100  # frames that are compressed together
@@ -194,7 +194,7 @@ class Pools:
 
     def __init__(self, episodes: list[Episode], side: int) -> None:
         size = sum(episode.length for episode in episodes) * side * side * 3
-        fits = size <= hardware.memory() / 2
+        fits = size <= devices.memory() / 2
         count = 1 if fits else min(math.ceil(size / POOL_BYTES), len(episodes))
         self.pools, self.side = [episodes[i::count] for i in range(count)], side
         self.held: dict[Episode, Tensor] = {}

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from common import distributed
+from common import devices
 from common.cli import BadInput, counted
 
 VIDEOS = (
@@ -33,7 +33,7 @@ def videos(source: Path) -> list[str]:
 
 @functools.cache  # a command may search twice, and should say this once
 def tell(source: Path, passed_over: str) -> None:
-    distributed.print_main(f"{source}: passed over {passed_over}")
+    devices.print_main(f"{source}: passed over {passed_over}")
 
 
 # --------------------------------------------------------------------------------------------------

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from common import threads
+from common import devices
 from common.cli import BadInput
 from data import decoding, toy_events, video
 from data.episodes import Episode
@@ -117,7 +117,7 @@ class ImageFolder(Video):
         kept = protocol.kept(enumerate(self.names))
         side = protocol.resolution
         begun = ((number, sized(Image.at(self.path / name), side)) for number, name in kept)
-        for number, picture in threads.look_ahead(begun):
+        for number, picture in devices.look_ahead(begun):
             if picture.exception():  # its message may name another file, that has the same bytes
                 yield number, read_sized(self.path / self.names[number], side)
             else:
@@ -151,7 +151,7 @@ class Image:
 @lru_cache(maxsize=64)  # the four videos of an IntPhys scene are read together, and share frames
 def sized(image: Image, side: int) -> Future[np.ndarray]:
     """Begin to decode and resize an image, on any free core."""
-    return threads.POOL.submit(read_sized, image.path, side)
+    return devices.POOL.submit(read_sized, image.path, side)
 
 
 def read_sized(path: Path, side: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from common import distributed, hardware
+from common import devices
 from common.cli import BadInput, one_line
 from common.workers import Workers
 from data.clips import Episodes, Key, Skipped, Source, Videos
@@ -27,14 +27,14 @@ class Part(NamedTuple):
 
 def split(batch: int, largest: int, group: int) -> list[Part]:
     """Cut this process's share of a batch into equal micro-batches, each within one group."""
-    processes = distributed.WORLD_SIZE
+    processes = devices.WORLD_SIZE
     share, left = divmod(batch, processes)
     if left:
         nearest = " or ".join(str(n * processes) for n in (share, share + 1) if n)
         cause = f"{processes} processes cannot share a batch of {batch}"
         raise BadInput(f"{cause}; use --batch {nearest}")
     size = max(n for n in range(1, min(largest, group) + 1) if math.gcd(share, group) % n == 0)
-    firsts = range(distributed.RANK * share, (distributed.RANK + 1) * share, size)
+    firsts = range(devices.RANK * share, (devices.RANK + 1) * share, size)
     return [Part(first // group, slice(first % group, first % group + size)) for first in firsts]
 
 
@@ -68,7 +68,7 @@ class Loader:
             workers = 0
         elif workers is None:  # on a CPU, toy clips are too cheap to be worth another process
             worthwhile = device.type != "cpu" or isinstance(source, Videos)
-            workers = min(hardware.cores(), 12) if worthwhile else 0
+            workers = min(devices.cores(), 12) if worthwhile else 0
         self.workers = workers
 
     def start(self, steps: range) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from common import distributed, files
+from common import devices, files
 from common.cli import BadInput, Parser, whole
 from data import download, episodes, find, own, toy_events
 from data.benchmarks import BENCHMARKS, SHORT, Benchmark
@@ -123,8 +123,8 @@ class TestSet:
         else:
             root = Path(self.root) if self.root else None
             # The main process does any downloading, and the others wait to find it done.
-            found = benchmark_videos(name, root) if distributed.IS_MAIN else []
-            distributed.gather(None)
+            found = benchmark_videos(name, root) if devices.IS_MAIN else []
+            devices.gather(None)
             found = found or benchmark_videos(name, root)
             pairs = BENCHMARKS[name].pairs
         for one in found:

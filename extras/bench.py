@@ -32,7 +32,7 @@ import masks
 import model
 import surprise
 import train
-from common import cli, hardware
+from common import cli, devices
 from common.cli import BadInput
 from data import own, video_clips
 from data.benchmarks import SHORT
@@ -66,7 +66,7 @@ def prepare(work: str, args: argparse.Namespace) -> None:
 def precision(work: str, device: torch.device) -> torch.dtype:
     """What our commands use by default, and so what every contender gets."""
     if work == "train":
-        return hardware.training_dtype(None, device)
+        return devices.training_dtype(None, device)
     return torch.float16 if device.type == "cuda" else torch.float32
 
 
@@ -87,7 +87,7 @@ def scoring(who: str, args: argparse.Namespace, device: torch.device) -> Job:
         batch_size = surprise.windows_in_a_batch(net.config, protocol, device)
 
         def ours(turn: int) -> tuple[Tensor, int]:
-            with hardware.autocast(device, dtype):
+            with devices.autocast(device, dtype):
                 lines = surprise.score_videos(measure, protocol, batch_size, videos)
             errors = torch.cat([torch.tensor(line["surprise"]).T for line in lines])
             return errors[compared(turn)], len(errors)
@@ -161,7 +161,7 @@ def load_counted(folder: Path) -> model.VJEPA:
 
 
 def play(work: str, who: str, args: argparse.Namespace, turn: int) -> dict[str, Any]:
-    device = hardware.choose_device(args.device, small=False)
+    device = devices.choose_device(args.device, small=False)
     if "job" not in mine:
         mine["job"] = {"train": training, "load": loading}.get(work, scoring)(who, args, device)
     if device.type == "cuda":
@@ -188,13 +188,13 @@ def play(work: str, who: str, args: argparse.Namespace, turn: int) -> dict[str, 
 @torch.inference_mode()
 def peak_flops(work: str, args: argparse.Namespace) -> float:
     """The most FLOP a second that a large matrix product reaches here."""
-    device = hardware.choose_device(args.device, small=False)
+    device = devices.choose_device(args.device, small=False)
     side = 2048 if device.type == "cpu" else 8192
     x = torch.randn(side, side).to(device, precision(work, device))
     seconds = []
     for _ in range(10):
         start = time.perf_counter()
-        with hardware.fastest_products(device):
+        with devices.fastest_products(device):
             torch.nn.functional.linear(x, x)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * side**3 / min(seconds)
@@ -263,13 +263,13 @@ def main() -> None:
         help="clips in a step (default: 2, or by the GPU's memory)",
     )
     add("--rounds", type=cli.whole(1), default=3, help="the table has their median (default: 3)")
-    hardware.add_device_flag(parser)
+    devices.add_device_flag(parser)
     args = parser.parse_args()
     if args.official and not (args.official / "src/models/predictor.py").exists():
         raise BadInput(f"{args.official}: not a checkout of vjepa2; give its top folder")
     if "load" in args.work and not args.video:
         parser.error("load needs --video")
-    device = hardware.choose_device(args.device, small=False)
+    device = devices.choose_device(args.device, small=False)
     args.gpu = device.type != "cpu"
     place, batch = str(device), 2
     if device.type == "cuda":

@@ -25,10 +25,10 @@ from torch.optim import Optimizer
 from tqdm import trange
 
 import model
-from common import checkpoint, cli, distributed, files, hardware, latents
+from common import checkpoint, cli, devices, files, latents
 from common.cli import BadInput, Stopped
+from common.devices import StopRequests
 from common.scores import Line
-from common.stopping import StopRequests
 from data import episodes, testsets
 from data.episodes import Episode
 from data.footage import EpisodeVideo
@@ -290,7 +290,7 @@ def untrained(config: Config, pools: episodes.Pools, actions: list[np.ndarray]) 
 def train(args: argparse.Namespace, device: torch.device) -> None:
     config, recipe = SIZES[args.size]
     recipe = replace(recipe, **cli.given(args, "steps"))
-    dtype = hardware.training_dtype(args.dtype, device)
+    dtype = devices.training_dtype(args.dtype, device)
     span = SKIP * config.history  # steps of the simulator in one sample
     found = episodes.listed(args.data, shortest=span + 1)[: args.episodes]
     pools = episodes.Pools(found, config.resolution)
@@ -317,7 +317,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
             frames = torch.stack([pools.held[one][at : at + span + 1 : SKIP] for one, at in drawn])
             moves = torch.from_numpy(np.stack([actions[one][at : at + span] for one, at in drawn]))
 
-            with hardware.autocast(device, dtype):
+            with devices.autocast(device, dtype):
                 z = net.encode(frames.to(device))
                 error = net.errors(z, moves.to(device)).mean()
             directions = torch.randn(config.width, recipe.directions, device=device)
@@ -419,7 +419,7 @@ def main() -> None:
     add("--data", type=Path, required=True, help="an HDF5 file of episodes")
     add("--checkpoint", required=True, help="a run's folder, or released weights' hub name or path")
     add("--episodes", type=count, help="default: all to train, 1000 for latents, 100 to score")
-    hardware.add_device_flag(parser)
+    devices.add_device_flag(parser)
     add = parser.add_argument_group("train").add_argument
     add("--size", choices=SIZES, default="paper", help="small is for a CPU")
     add("--steps", type=count, help="how many; the schedule scales with it")
@@ -430,13 +430,13 @@ def main() -> None:
     add("--untrained", type=cli.whole(0), metavar="SEED", help="score fresh weights: the baseline")
     add("--actions", type=Path, help="the episodes that others' weights were trained on")
     args = parser.parse_args()
-    if args.command == "train" and (args.out or distributed.WORLD_SIZE > 1):
+    if args.command == "train" and (args.out or devices.WORLD_SIZE > 1):
         parser.error("training takes one process, and writes into --checkpoint")
 
     heavy = args.command == "train" and args.size == "paper"
-    device = hardware.choose_device(args.device, small=not heavy)
-    distributed.join(device)
-    distributed.print_main(f"LeWorldModel, on {device}")
+    device = devices.choose_device(args.device, small=not heavy)
+    devices.join(device)
+    devices.print_main(f"LeWorldModel, on {device}")
     commands[args.command](args, device)
 
 

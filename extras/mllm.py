@@ -25,7 +25,7 @@ from numpy.random import default_rng
 from PIL import Image
 
 import surprise
-from common import cli, distributed
+from common import cli, devices
 from common.cli import BadInput, optional
 from common.scores import Line
 from data import testsets
@@ -174,7 +174,7 @@ def connect(args: argparse.Namespace) -> Callable[[list[Any]], Any]:
                 if status in (400, 403, 422) and give_way(options, complaint):
                     continue
                 if status == 429 and waits:
-                    distributed.print_main(f"{args.model}: over its quota; waiting {waits[0]} s")
+                    devices.print_main(f"{args.model}: over its quota; waiting {waits[0]} s")
                     time.sleep(waits.pop(0))
                     continue
                 cause = " ".join(complaint.split())[:200]
@@ -190,7 +190,7 @@ def give_way(options: dict[str, Any], complaint: str) -> bool:
         options["max_completion_tokens"] = options.pop("max_tokens")
     elif "temperature" in options and "temperature" in complaint:
         del options["temperature"]
-        distributed.print_main("The model refuses temperature 0, so its answers may vary.")
+        devices.print_main("The model refuses temperature 0, so its answers may vary.")
     elif "logprobs" in options:  # servers refuse these in all sorts of words
         del options["logprobs"], options["top_logprobs"]
     else:
@@ -221,7 +221,7 @@ def advice(status: int | None, timed_out: bool) -> str:
 
 def main() -> None:
     args = parse()
-    distributed.join(torch.device("cpu"))
+    devices.join(torch.device("cpu"))
     ask = connect(args)
     test = testsets.TestSet(**cli.given(args, *testsets.FLAGS))
     out = args.out or Path("runs", re.sub(r"[^\w.-]+", "-", args.model), test.file_name())
@@ -241,7 +241,7 @@ def main() -> None:
         return [lines[video] for video in missing]
 
     def announce(requests: int) -> None:
-        distributed.print_main(
+        devices.print_main(
             f"Sending {cli.counted(requests, 'request')} to {args.model}, into {out}"
         )
 
@@ -251,11 +251,11 @@ def main() -> None:
     lines = surprise.write_scores(out, videos, score, about, unit="pair", announce=announce)
     refused = {line["pair"] for line in lines if "refused" in line.get("tags", [])}
     cut_off = {line["pair"] for line in lines if "cut off" in line.get("tags", [])}
-    distributed.print_main(
+    devices.print_main(
         f"Refused: {len(refused):,} of {len(pairs):,} pairs ({len(refused) / len(pairs):.1%})"
     )
     if cut_off:
-        distributed.print_main(
+        devices.print_main(
             f"Cut off: {len(cut_off):,} of {len(pairs):,} answers, which count as wrong; "
             "raise --max-tokens, with another --out"
         )

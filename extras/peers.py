@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import masks
 import model
-from common import hardware
+from common import devices
 from common.cli import optional
 from data import video_clips
 from data.benchmarks import SHORT
@@ -100,7 +100,7 @@ def surprise(peer: Any, dtype: torch.dtype, windows: Tensor) -> Tensor:
     for context in SHORT:
         future = masks.future(masks.Grid(8, side, side), context).to(windows.device)
         mask = masks.Mask(*(row.expand(len(windows), -1) for row in future))  # a row for each clip
-        with hardware.autocast(windows.device, dtype):
+        with devices.autocast(windows.device, dtype):
             found.append(errors(peer.predict(videos, mask, 0), peer.targets(videos), mask))
     return torch.stack(found, dim=1)  # (windows, contexts)
 
@@ -114,7 +114,7 @@ def trainer(peer: Any, dtype: torch.dtype) -> Callable[[Tensor, list[masks.Mask]
 
     def step(videos: Tensor, drawn: list[masks.Mask]) -> Tensor:
         videos = model.normalise(videos)
-        with hardware.autocast(videos.device, dtype):
+        with devices.autocast(videos.device, dtype):
             targets = peer.targets(videos)
             predictions = [peer.predict(videos, mask, i) for i, mask in enumerate(drawn)]
         by_mask = [errors(one, targets, mask) for one, mask in zip(predictions, drawn)]

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.random import Generator, default_rng
 from tqdm import tqdm
 
-from common import cli, hardware
+from common import cli, devices
 from common.cli import BadInput, optional
 from common.files import differences
 from common.workers import Workers
@@ -325,7 +325,7 @@ def record(args: argparse.Namespace, file: Any) -> None:
     done = len(file.get("ep_len", [])) // (3 if args.test else 1)
     wanted = range(done, args.episodes)
     recorder = Recorder(WORLDS[args.world], args.resolution, args.seed, args.test)
-    workers = min(args.workers or hardware.cores(), len(wanted), 16)
+    workers = min(args.workers or devices.cores(), len(wanted), 16)
     with closing(Workers(recorder.make, wanted, workers)) as recordings:
         for columns in tqdm(recordings, initial=done, total=args.episodes, unit="episode"):
             append(file, columns)

@@ -17,7 +17,7 @@ import torch
 
 import model
 import surprise
-from common import checkpoint, cli, files, hardware, plots, report
+from common import checkpoint, cli, devices, files, plots, report
 from common.cli import BadInput
 from common.scores import Pair
 from data import testsets, toy, toy_events
@@ -40,7 +40,7 @@ def show(args: argparse.Namespace) -> None:
     test = testsets.TestSet(**cli.given(args, *testsets.FLAGS))
     saved = checkpoint.find(args.checkpoint, test.is_toy)
     net = model.load(saved.path)
-    device = hardware.choose_device(args.device, small=net.config.is_toy)
+    device = devices.choose_device(args.device, small=net.config.is_toy)
     protocol = test.protocol(net.config.resolution, net.config.fps, net.config.patch)
     videos = find_pair(test.videos(protocol), args.pair, " ".join(test.words))
     name = videos[0].label["pair"]
@@ -88,7 +88,7 @@ def main() -> None:
     add("--sheet", action="store_true", help="draw all the toy's conditions, as conditions.png")
     add("--checkpoint", type=Path, help="default: as for surprise.py")
     add("--out", type=Path, help="a folder (default: figures/ beside the checkpoint)")
-    hardware.add_device_flag(parser)
+    devices.add_device_flag(parser)
     args = parser.parse_args()
     if args.sheet:
         sheet((args.out or Path("figures")) / "conditions.png")

@@ -15,7 +15,7 @@ from torch import Tensor
 import masks
 import model
 import surprise
-from common import checkpoint, cli, hardware
+from common import checkpoint, cli, devices
 from common.cli import BadInput, optional
 from data import testsets
 
@@ -58,7 +58,7 @@ def main() -> None:
     parser = cli.Parser(__doc__)
     parser.add_argument("--model", required=True, help="a Hugging Face name, or such a folder")
     parser.add_argument("--out", type=Path, help="the scores file (default: in runs/MODEL)")
-    hardware.add_device_flag(parser)
+    devices.add_device_flag(parser)
     testsets.add_flags(parser)
     args = parser.parse_args()
     net = load(args.model)
@@ -71,7 +71,7 @@ def main() -> None:
     test.window = frames
     if test.name == "inflevel":  # its windows are half as long, so it skips twice as far (Table S3)
         test.skip = test.skip or 10
-    device = hardware.choose_device(args.device, small=False)
+    device = devices.choose_device(args.device, small=False)
     surprise.evaluate(
         partial(pixel_surprise, net.to(device)),
         test,

@@ -12,7 +12,7 @@ from media import write_images
 import masks
 import model
 import train
-from common import hardware, scores
+from common import devices, scores
 
 FIND_ACCELERATOR = torch.accelerator.current_accelerator  # conftest hides it from other tests
 ON_A_CARD = DEVICE != "cpu"
@@ -25,12 +25,12 @@ def card_in_view(in_scratch_folder, monkeypatch):
 
 
 def loss_and_gradient(dtype, prepare=lambda net: None):
-    device, side = hardware.choose_device(DEVICE, small=False), CONFIG.resolution
+    device, side = devices.choose_device(DEVICE, small=False), CONFIG.resolution
     torch.manual_seed(0)
     net, clips = model.VJEPA(CONFIG).to(device), torch.randint(256, (2, 16, side, side, 3))
     prepare(net)
     drawn = masks.draw("block", CONFIG.grid(16, side), np.random.default_rng(0))
-    with hardware.autocast(device, dtype):
+    with devices.autocast(device, dtype):
         errors, _ = net(clips.to(device), [mask.select(slice(2)).to(device) for mask in drawn])
     errors.mean().backward()
     gradient = [p.grad.flatten() for p in net.parameters() if p.requires_grad]
@@ -38,7 +38,7 @@ def loss_and_gradient(dtype, prepare=lambda net: None):
 
 
 def compile_and_checkpoint(net):
-    if not hardware.has_compiler(net.device):
+    if not devices.has_compiler(net.device):
         pytest.skip("torch.compile finds no compiler")
     train.compile_blocks(net)
     net.checkpoint_activations()

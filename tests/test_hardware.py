@@ -9,7 +9,7 @@ from conftest import ROOT
 from media import noise, write_images
 from test_comparisons import save_videomae
 
-from common import hardware
+from common import devices
 from common.cli import BadInput
 
 
@@ -41,19 +41,19 @@ def test_the_user_chooses_and_a_toy_on_a_mac_defaults_to_the_cpu(
     machine, gpu, asked, small, chosen
 ):
     machine(gpu)
-    assert str(hardware.choose_device(asked, small)) == chosen
+    assert str(devices.choose_device(asked, small)) == chosen
 
 
 @pytest.mark.parametrize("asked", ["mps", "cuda:2", "cuda:x", "gpu"])
 def test_a_device_that_is_not_there_is_refused(machine, asked):
     machine("cuda")
     with pytest.raises(BadInput, match="--device"):
-        hardware.choose_device(asked, small=False)
+        devices.choose_device(asked, small=False)
 
 
 def test_apples_gpu_trains_in_float32_unless_asked():
-    assert hardware.training_dtype(None, torch.device("mps")) == torch.float32
-    assert hardware.training_dtype("bfloat16", torch.device("mps")) == torch.bfloat16
+    assert devices.training_dtype(None, torch.device("mps")) == torch.float32
+    assert devices.training_dtype("bfloat16", torch.device("mps")) == torch.bfloat16
 
 
 def test_every_command_that_runs_a_model_takes_the_device_and_prints_it(tiny, command, refusal):
@@ -86,18 +86,18 @@ def test_memory_is_what_the_job_was_given(tmp_path, monkeypatch, memberships, li
     for name, text in (texts | {"proc/self/cgroup": memberships}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert list(hardware.memory_limits(tmp_path / "a mac")) == []
-    monkeypatch.setattr(hardware, "memory_limits", partial(hardware.memory_limits, tmp_path))
+    assert list(devices.memory_limits(tmp_path / "a mac")) == []
+    monkeypatch.setattr(devices, "memory_limits", partial(devices.memory_limits, tmp_path))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert hardware.memory() == 1024
+    assert devices.memory() == 1024
 
 
 @pytest.mark.parametrize("wins", [False, True])
 def test_either_library_gives_the_same_products(monkeypatch, wins):
     if wins and not torch.backends.mkldnn.is_available():
         pytest.skip("this build of torch has no oneDNN")
-    monkeypatch.setattr(hardware, "onednn_wins", lambda: wins)
+    monkeypatch.setattr(devices, "onednn_wins", lambda: wins)
     x, weight, bias = torch.randn(2, 9, 7)[:, 3:], torch.randn(5, 7), torch.randn(5)
-    with torch.inference_mode(), hardware.fastest_products(x.device):
+    with torch.inference_mode(), devices.fastest_products(x.device):
         found = F.linear(x, weight, bias)
     torch.testing.assert_close(found, (x.double() @ weight.double().T + bias).float())

@@ -12,7 +12,17 @@ from conftest import ROOT
 from extras import launcher
 
 STAGES = ["train", "surprise", "probe", "stats"]
-LIBRARIES = {"torch", "numpy", "av", "scipy", "matplotlib", "tqdm", *sys.stdlib_module_names}
+LIBRARIES = {
+    "filelock",
+    "PIL",
+    "torch",
+    "numpy",
+    "av",
+    "scipy",
+    "matplotlib",
+    "tqdm",
+    *sys.stdlib_module_names,
+}
 BELOW = {  # what of ours each may import
     **{f"{stage}.py": {"model", "masks", "data", "common"} for stage in STAGES},
     "model.py": {"masks", "common"},
@@ -54,7 +64,7 @@ def test_one_guarded_place_has_the_only_private_call_of_torch():
     private = [
         path.name for path in sources if re.search(r"torch(\.\w+)*\._[a-zA-Z]", path.read_text())
     ]
-    assert private == ["hardware.py"]
+    assert private == ["devices.py"]
 
 
 def test_stats_starts_without_torch():

@@ -22,7 +22,7 @@ from media import noise, read_clock, write_clock, write_images, write_video
 import masks
 import model
 import train
-from common import distributed, files
+from common import devices, files
 from common.cli import BadInput
 from data import clips, loader
 
@@ -99,7 +99,7 @@ def test_biases_and_norms_do_not_decay(small_b, command):
 
 @given(st.integers(1, 100), st.integers(0, 9), st.integers(1, 40))
 def test_micro_batches_cover_a_share_and_stay_within_groups(each, rank, most):
-    with mock.patch.multiple(distributed, RANK=rank, WORLD_SIZE=10):
+    with mock.patch.multiple(devices, RANK=rank, WORLD_SIZE=10):
         parts = loader.split(10 * each, most, group=24)
     covered = [24 * part.group + row for part in parts for row in range(24)[part.rows]]
     assert covered == list(range(rank * each, (rank + 1) * each))
@@ -107,7 +107,7 @@ def test_micro_batches_cover_a_share_and_stay_within_groups(each, rank, most):
 
 
 def test_an_uneven_batch_is_refused_with_the_nearest(monkeypatch):
-    monkeypatch.setattr(distributed, "WORLD_SIZE", 7)
+    monkeypatch.setattr(devices, "WORLD_SIZE", 7)
     with pytest.raises(BadInput, match="--batch 3066 or 3073"):
         loader.split(3072, 24, group=24)
 

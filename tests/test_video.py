@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from media import clock_face, noise, read_clock, write_clock, write_images, write_video
 from PIL import Image, ImageOps
 
-from common import threads
+from common import devices
 from common.cli import BadInput
 from data import clips, decoding, own, seeking, video, video_clips
 from data.footage import Protocol
@@ -332,8 +332,8 @@ def test_a_png_that_is_cut_short_is_named_and_a_misnamed_jpeg_is_read():
 def test_looking_ahead_keeps_the_order_and_takes_only_a_few_items_early(count, cores):
     taken = []
     items = (taken.append(i) or i for i in range(count))
-    with mock.patch.object(threads, "THREADS", cores):
-        results = [(one, len(taken)) for one in threads.look_ahead(items)]
+    with mock.patch.object(devices, "THREADS", cores):
+        results = [(one, len(taken)) for one in devices.look_ahead(items)]
     assert results == [(i, min(count, i + 1 + cores)) for i in range(count)]
 
 

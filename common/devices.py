@@ -1,21 +1,85 @@
-"""The device that a command runs on, and what is fastest there."""
+"""Where the work runs."""
 
 import argparse
+import atexit
 import functools
 import os
+import signal
+import time
 import timeit
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, Self, TypeVar
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from tqdm import tqdm
 
-from common import distributed
-from common.cli import BadInput
+from common import cli
+from common.cli import BadInput, Stopped
+
+T = TypeVar("T")
+RANK = int(os.environ.get("RANK", 0))
+WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1))
+IS_MAIN = RANK == 0  # the main process is the one that prints, and writes files
+
+
+def join(device: torch.device, timeout: timedelta = timedelta(days=1)) -> None:
+    """Meet the other processes. One may keep the rest waiting for long, as it downloads."""
+    if WORLD_SIZE > 1 and not dist.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timeout)
+        atexit.register(dist.destroy_process_group)
+
+
+@contextmanager
+def communicating() -> Iterator[None]:
+    """Around code that waits for other processes. torch reports a dead one as a RuntimeError."""
+    try:
+        yield
+    except RuntimeError as error:
+        if WORLD_SIZE == 1 or cli.is_out_of_memory(error):
+            raise
+        cause = f"lost another process, or failed beside it ({cli.one_line(error)})"
+        raise cli.BadInput(f"{cause}; start all of them again to resume") from error
+
+
+def gather(value: T) -> list[T]:
+    """Every process's value, in the order of their ranks. It waits for all of them."""
+    values: list[Any] = [value] * WORLD_SIZE
+    if WORLD_SIZE > 1:
+        with communicating():
+            dist.all_gather_object(values, value)
+    return values
+
+
+def from_main(value: T) -> T:
+    """The main process's value."""
+    return gather(value)[0]
+
+
+def print_main(text: str) -> None:
+    if IS_MAIN:
+        with tqdm.external_write_mode():  # above a progress bar, and not after it
+            print(text, flush=True)
+
+
+def fail_together(error: Exception) -> NoReturn:
+    """For an error that all processes have. The main one finishes writing, and tells of it."""
+    gather(None)
+    if IS_MAIN:
+        raise error
+    try:
+        gather(None)  # this ends when the main process has spoken and left
+    finally:
+        cli.fail("")
 
 
 def add_device_flag(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +93,7 @@ def choose_device(name: str | torch.device | None, small: bool) -> torch.device:
     kinds = ["cpu", gpu.type] if gpu else ["cpu"]
     if name is None:
         # A toy's step is too small for Apple's GPU, and several processes cannot share that GPU.
-        unsuitable = kinds[-1] == "mps" and (small or distributed.WORLD_SIZE > 1)
+        unsuitable = kinds[-1] == "mps" and (small or WORLD_SIZE > 1)
         name = "cpu" if unsuitable else kinds[-1]
     kind, _, number = str(name).partition(":")
     if kind not in kinds or not (number or "0").isdecimal():
@@ -150,3 +214,80 @@ def onednn_wins() -> bool:
     except (AttributeError, RuntimeError):  # the call is private, and some builds lack it
         return False
     return 1.2 * onednn < min(timeit.repeat(lambda: F.linear(x, x), number=1, repeat=8))
+
+
+# Ctrl-C, kill, a closed terminal, and the two with which SLURM warns of preemption.
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+EXCHANGE_EVERY = 2.0  # seconds
+
+
+class StopRequests:
+    def __enter__(self) -> Self:
+        self.requested = False
+        self.checks, self.due, self.exchanged_at = 0, 1, time.monotonic()
+        self.handlers = {number: signal.getsignal(number) for number in SIGNALS}
+        for number, handler in self.handlers.items():
+            nohup = number == signal.SIGHUP and handler == signal.SIG_IGN
+            if not nohup:
+                signal.signal(number, self.request)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self.handlers.items():
+            signal.signal(number, handler)
+
+    def request(self, number: int, frame: object) -> None:
+        self.requested = True
+
+    def check(self) -> None:
+        """Raise Stopped if any process was asked to stop. All of them raise it in the same call.
+
+        Asking the others makes every process wait for the slowest. So they agree each time on how
+        many calls to let pass, from the pace of the last ones.
+        """
+        self.checks += 1
+        if self.checks < self.due and WORLD_SIZE > 1:
+            return
+        now = time.monotonic()
+        calls_per_second = self.checks / max(now - self.exchanged_at, 1e-6)
+        wish = min(int(calls_per_second * EXCHANGE_EVERY), 2 * self.checks)
+        requests, wishes = zip(*gather((self.requested, wish)))
+        self.checks, self.due, self.exchanged_at = 0, min(wishes), now
+        if any(requests):
+            raise Stopped
+
+
+THREADS = min(cores(), 16)
+POOL = ThreadPoolExecutor(THREADS)  # it starts no thread until it is given work
+
+
+def prefetch(items: Iterator[T]) -> Iterator[T]:
+    """The same items, each made in a thread while the one before is in use."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
+
+
+def look_ahead(items: Iterable[T]) -> Iterator[T]:
+    """The same items, each taken a few turns early, so that there is work for all of `POOL`."""
+    waiting: deque[T] = deque()
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > THREADS:
+            yield waiting.popleft()
+    yield from waiting
+
+
+@contextmanager
+def handling(names: Iterable[str], handler: Any) -> Iterator[None]:
+    """Within this, `handler` gets those of the signals that this system has and does not ignore."""
+    numbers = [number for number in signal.Signals if number.name in names]
+    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]  # nohup
+    before = {number: signal.signal(number, handler) for number in heeded}
+    try:
+        yield
+    finally:
+        for number, old_handler in before.items():
+            signal.signal(number, old_handler)
