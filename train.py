@@ -30,7 +30,7 @@ from common import checkpoint, cli, devices
 from common.cli import BadInput, Stopped
 from common.devices import StopRequests
 from common.progress import Progress
-from data import clips, loader
+from data import clips
 
 # --------------------------------------------------------------------------------------------------
 # The recipe
@@ -230,7 +230,7 @@ MOST_SKIPPED = 20  # steps in a row whose gradient is not finite, before giving 
 def train(
     net: model.VJEPA,
     recipe: Recipe,
-    batches: loader.Loader,
+    batches: clips.Loader,
     dtype: torch.dtype,
     settings: dict[str, Any],
     out: Path,
@@ -399,7 +399,7 @@ def main() -> None:
     shape = clips.Shape(masks.GROUP, config.frames, config.resolution, config.fps)
     source = clips.source(shape, args.data, args.video_fraction, args.frame_fraction, args.clips)
     micro_batch, checkpointing = fit_in_memory(config, args.activation_checkpointing)
-    parts = loader.split(recipe.batch, args.micro_batch or micro_batch, masks.GROUP)
+    parts = clips.split(recipe.batch, args.micro_batch or micro_batch, masks.GROUP)
     device = devices.choose_device(args.device, small=config.is_toy)
     dtype = devices.training_dtype(args.dtype, device)
     devices.join(device, timeout=timedelta(hours=1))
@@ -422,7 +422,7 @@ def main() -> None:
         compile_blocks(net)
 
     out = args.out or Path("runs", f"{config.name}-tuned" if args.init else args.size or "toy")
-    batches = loader.Loader(source, args.seed, parts, device, args.workers)
+    batches = clips.Loader(source, args.seed, parts, device, args.workers)
     with cli.out_of_memory(f"lower --micro-batch (now {parts[0].size}); the result stays the same"):
         train(net, recipe, batches, dtype, settings, out, args.keep_every)
 

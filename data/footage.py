@@ -15,7 +15,7 @@ import numpy as np
 
 from common import devices
 from common.cli import BadInput
-from data import decoding, toy_events, video
+from data import toy_events, video
 from data.episodes import Episode
 
 T = TypeVar("T")
@@ -144,7 +144,7 @@ class Image:
     def at(path: Path) -> "Image":
         if not path.is_file():  # also keeps out pipes, which could hang
             raise BadInput(f"{path}: no such file; check the path")
-        with decoding.naming(path):
+        with video.naming(path):
             return Image(path.read_bytes(), path)
 
 

@@ -34,7 +34,7 @@ import surprise
 import train
 from common import cli, devices
 from common.cli import BadInput
-from data import own, video_clips
+from data import clips, own
 from data.benchmarks import SHORT
 from data.footage import Protocol, Video
 from extras import peers
@@ -133,7 +133,7 @@ def loading(who: str, args: argparse.Namespace, device: torch.device) -> Job:
 
     def clip(rng: np.random.Generator) -> Tensor:
         if who == "peekaboo":
-            return video_clips.clip(args.video, 16, model.SIZES["L"].fps, 224, 1, rng)
+            return clips.clip(args.video, 16, model.SIZES["L"].fps, 224, 1, rng)
         return peers.decord_clip(args.video, rng)
 
     def job(turn: int) -> tuple[Tensor, int]:

@@ -19,7 +19,7 @@ import masks
 import model
 from common import devices
 from common.cli import optional
-from data import video_clips
+from data import clips
 from data.benchmarks import SHORT
 from extras import convert
 
@@ -135,7 +135,7 @@ def decord_clip(path: Path, rng: Generator) -> Tensor:
     times += rng.uniform(0, len(reader) / fps - times[-1] - 0.002)
     numbers = ((times + 0.001) * fps).astype(int)
     frames = torch.tensor(reader.get_batch(numbers).asnumpy(), dtype=torch.float32)
-    size, *square = video_clips.crop(frames.shape[1], frames.shape[2], 224, rng)
+    size, *square = clips.crop(frames.shape[1], frames.shape[2], 224, rng)
     rows, columns = (
         slice(round(part.start * full / scaled), round(part.stop * full / scaled))
         for part, full, scaled in zip(square, frames.shape[1:], size)

@@ -13,7 +13,7 @@ from numpy.random import default_rng
 from PIL import Image, ImageOps
 
 from common.cli import BadInput
-from data import clips, decoding, find, own, seeking, video, video_clips
+from data import clips, find, own, video
 from data.footage import Protocol
 
 AWKWARD = Path(__file__).parent / "awkward"
@@ -27,12 +27,12 @@ def number(picture):
 
 
 def clip(path, seed=0, fraction=1):
-    return video_clips.clip(Path(path), 16, FPS, 40, fraction, default_rng(seed))
+    return clips.clip(Path(path), 16, FPS, 40, fraction, default_rng(seed))
 
 
 @pytest.fixture(autouse=True)
 def uncropped(monkeypatch):
-    monkeypatch.setattr(video_clips, "crop", lambda *_: ((40, 40), slice(None), slice(None)))
+    monkeypatch.setattr(clips, "crop", lambda *_: ((40, 40), slice(None), slice(None)))
 
 
 # --------------------------------------------------------------------------------------------------
@@ -70,16 +70,16 @@ def test_every_reader_gives_the_frames_that_are_on_show(name):
 @pytest.mark.parametrize("name", [*NUMBERED, "old_444.mp4"])
 def test_a_clip_equals_those_frames_decoded_from_the_start(name):
     path = AWKWARD / name
-    whole = list(decoding.from_start(path))
+    whole = list(video.from_start(path))
     for start in np.linspace(0, whole[-1].until, 30):
-        sampled = seeking.sample(path, lambda length, start=start: start, FPS, 16)
-        for fast, plain in zip(sampled, seeking.pick(whole, start, FPS, 16), strict=True):
+        sampled = video.sample(path, lambda length, start=start: start, FPS, 16)
+        for fast, plain in zip(sampled, video.pick(whole, start, FPS, 16), strict=True):
             assert np.array_equal(fast.to_ndarray(), plain.to_ndarray())
 
 
 @pytest.mark.parametrize("name", ["good.mp4", "old_444.mp4", "late_key.mp4", "mixed/b.ts"])
 def test_files_with_good_timestamps_are_not_decoded_from_the_start(name, monkeypatch):
-    monkeypatch.delattr(decoding, "from_start")
+    monkeypatch.delattr(video, "from_start")
     assert clip(AWKWARD / name).shape == (16, 40, 40, 3)
 
 

@@ -24,7 +24,7 @@ import model
 import train
 from common import devices, files
 from common.cli import BadInput
-from data import clips, loader
+from data import clips
 
 EXACT = ["--dtype", "float32"]
 
@@ -100,7 +100,7 @@ def test_biases_and_norms_do_not_decay(small_b, command):
 @given(st.integers(1, 100), st.integers(0, 9), st.integers(1, 40))
 def test_micro_batches_cover_a_share_and_stay_within_groups(each, rank, most):
     with mock.patch.multiple(devices, RANK=rank, WORLD_SIZE=10):
-        parts = loader.split(10 * each, most, group=24)
+        parts = clips.split(10 * each, most, group=24)
     covered = [24 * part.group + row for part in parts for row in range(24)[part.rows]]
     assert covered == list(range(rank * each, (rank + 1) * each))
     assert all(part.size == parts[0].size <= most for part in parts)
@@ -109,7 +109,7 @@ def test_micro_batches_cover_a_share_and_stay_within_groups(each, rank, most):
 def test_an_uneven_batch_is_refused_with_the_nearest(monkeypatch):
     monkeypatch.setattr(devices, "WORLD_SIZE", 7)
     with pytest.raises(BadInput, match="--batch 3066 or 3073"):
-        loader.split(3072, 24, group=24)
+        clips.split(3072, 24, group=24)
 
 
 def test_accumulation_equals_the_large_batch(small_b, command):
@@ -307,7 +307,7 @@ def inputs(monkeypatch):
 def test_the_ablations_flags_reach_the_step(small_b, command, inputs):
     write_clock("long.mp4", seconds=16)
     usual = [*small_b, "--data", "long.mp4", "--steps", 3, "--batch", 4, "--workers", 0]
-    with mock.patch("data.video_clips.crop", return_value=((40, 40), slice(None), slice(None))):
+    with mock.patch("data.clips.crop", return_value=((40, 40), slice(None), slice(None))):
         command(*usual, "--mask", "causal", "--frame-fraction", 0.25, "--resolution", 40)
     for videos, drawn in inputs:
         assert all(6 <= read_clock(frame) <= 10 for clip in videos for frame in clip)

@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 
 from common import devices
 from common.cli import BadInput
-from data import clips, decoding, own, seeking, video, video_clips
+from data import clips, own, video
 from data.footage import Protocol
 
 FPS = 16 / 3
@@ -137,7 +137,7 @@ KINDS = {
 @pytest.fixture
 def uncropped(monkeypatch):
     monkeypatch.setattr(
-        video_clips,
+        clips,
         "crop",
         lambda height, width, side, rng: ((side, side), slice(None), slice(None)),
     )
@@ -184,18 +184,18 @@ def test_skipping_frames_changes_no_pixel(name, monkeypatch):
     scene = noise(1, size=(16, 64))[0].repeat(4, axis=0).repeat(4, axis=1)
     stamps = np.cumsum(rng.choice([1, 2, 2, 5], 150)) / 60
     path = write_video(name, [scene[:, i : i + 64] for i in range(150)], times=stamps - stamps[0])
-    whole = list(decoding.from_start(path))
+    whole = list(video.from_start(path))
 
     def sought(start, fps):
-        with decoding.opened(path) as file:
-            return seeking.by_seeking(file, lambda length: start, fps, 8)
+        with video.opened(path) as file:
+            return video.by_seeking(file, lambda length: start, fps, 8)
 
     for start, fps in zip(rng.uniform(0, 6, 40), rng.uniform(2, 40, 40)):
-        for fast, plain in zip(sought(start, fps), seeking.pick(whole, start, fps, 8)):
+        for fast, plain in zip(sought(start, fps), video.pick(whole, start, fps, 8)):
             assert np.array_equal(fast.to_ndarray(), plain.to_ndarray())
 
-    decoded, time_of = [], seeking.time_of
-    monkeypatch.setattr(seeking, "time_of", lambda *args: decoded.append(args[0]) or time_of(*args))
+    decoded, time_of = [], video.time_of
+    monkeypatch.setattr(video, "time_of", lambda *args: decoded.append(args[0]) or time_of(*args))
     sought(0, FPS)
     frames = sum(isinstance(item, av.VideoFrame) for item in decoded)
     assert frames < 0.8 * (len(decoded) - frames)
@@ -241,7 +241,7 @@ def test_an_unknown_codec_is_named(tiny, refusal):
 
 def test_a_pipe_is_refused_and_not_waited_on():
     os.mkfifo("pipe.mp4")
-    with pytest.raises(BadInput, match="pipe.mp4"), decoding.opened(Path("pipe.mp4")):
+    with pytest.raises(BadInput, match="pipe.mp4"), video.opened(Path("pipe.mp4")):
         pass
 
 
@@ -292,7 +292,7 @@ def test_lists_and_folders_mix():
 @given(st.integers(200, 700), st.floats(0.5, 2), st.integers(0, 999))
 def test_crops_have_the_papers_scale_and_shape(height, shape, seed):
     width = round(height * shape)
-    size, rows, columns = video_clips.crop(height, width, 224, np.random.default_rng(seed))
+    size, rows, columns = clips.crop(height, width, 224, np.random.default_rng(seed))
     assert np.zeros(size)[rows, columns].shape == (224, 224)
     h, w = height * 224 / size[0], width * 224 / size[1]
     assert 0.29 < h * w / (height * width) <= 1 and 0.74 < w / h < 1.36

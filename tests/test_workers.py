@@ -11,7 +11,7 @@ import torch
 
 from common.cli import BadInput
 from common.workers import Workers
-from data import clips, loader
+from data import clips
 
 
 @pytest.fixture(params=["fork", "spawn"])  # Linux's, and a Mac's
@@ -68,7 +68,7 @@ def test_a_full_dev_shm_is_one_line(monkeypatch):
         raise RuntimeError("unable to allocate shared memory: No space left on device")
 
     monkeypatch.setattr(torch.Tensor, "share_memory_", full)
-    monkeypatch.setattr(loader, "get_worker_info", lambda: True)
+    monkeypatch.setattr(clips, "get_worker_info", lambda: True)
     toy = clips.Toy(clips.Shape(group=2, frames=4, resolution=10, fps=1), limit=None)
     with pytest.raises(BadInput, match="No space left.*give /dev/shm more room"):
-        loader.micro_batch(toy, ((0, 0, 0), slice(0, 2)))
+        clips.micro_batch(toy, ((0, 0, 0), slice(0, 2)))
