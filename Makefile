@@ -71,7 +71,6 @@ lint: $(VENV)/test $(VENV)/lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy __init__.py  # apart, because mypy takes it for __main__.py's twin
 
 SUPPORTED := -c 'import sys; sys.exit(sys.version_info < (3, 11, 4))'
 

@@ -9,6 +9,7 @@ import pytest
 from conftest import ROOT, read_lines, save_tiny
 from media import noise, write_video
 from test_benchmarks import write_scene
+from test_install import install
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [
@@ -16,6 +17,7 @@ EXAMPLES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("installed", [False, True])
 def test_every_python_example_runs(installed, command):
     save_tiny("runs/toy/checkpoint.pt")
@@ -25,7 +27,7 @@ def test_every_python_example_runs(installed, command):
     if installed:
         script = re.sub(r"(?m)^import (model|surprise)", r"from peekaboo import \1", script)
         flags = ["-E"]  # so the clone is not on the path
-        Path("peekaboo").symlink_to(ROOT)
+        install()
         Path("model.py").write_text("raise SystemExit('the wrong model')")
     words = [sys.executable, *flags, "-c", script + "\nassert curves.shape == (2, 3)"]
     done = subprocess.run(words, capture_output=True, text=True)

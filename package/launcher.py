@@ -1,4 +1,7 @@
-"""The installed command: `peekaboo train ...` does what `python train.py ...` does in a clone."""
+"""The installed command: `peekaboo train ...` does what `python train.py ...` does in a clone.
+
+In the package this file is `__main__.py`, so `torchrun -m peekaboo train` runs it too.
+"""
 
 import importlib
 import sys
@@ -17,3 +20,7 @@ def main() -> None:
     package = "peekaboo.extras" if name in EXTRAS else "peekaboo"
     sys.argv[0] = f"peekaboo {name}"
     cli.run(importlib.import_module(f"{package}.{name}").main)
+
+
+if __name__ == "__main__":
+    main()
