@@ -2,8 +2,10 @@
 
 import math
 import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,8 @@ from common import matching, tables
 from common.matching import Files
 from common.scores import Line
 from common.tables import Layout, Result
+
+Frames = Sequence[np.ndarray] | np.ndarray  # each (H, W, 3), as uint8
 
 SLIDE = (12, 6.75)  # inches, at 16:9
 STYLE: Any = {
@@ -30,6 +34,19 @@ def canvas(width: float, height: float) -> Any:
 
     matplotlib.rcParams.update(STYLE)
     return matplotlib.figure.Figure(figsize=(width, height), layout="constrained")
+
+
+@contextmanager
+def drawing(path: Path, title: str = "", height: float = SLIDE[1]) -> Iterator[Any]:
+    """A figure to draw on, which is then saved. It leaves matplotlib's settings alone."""
+    import matplotlib.figure  # slow to import, so only when all else has gone well
+
+    with matplotlib.rc_context(STYLE):
+        figure = matplotlib.figure.Figure((SLIDE[0], height), layout="constrained")
+        figure.suptitle(wrapped(title, 100))
+        yield figure
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path)
 
 
 def wrapped(text: str, width: int) -> str:
@@ -54,78 +71,81 @@ def legend(figure: Any, marks: dict[str, Any]) -> None:
 # ---- surprise.py ---------------------------------------------------------------------------------
 
 
-def strip(plot: Any, pictures: list[np.ndarray], length: float = 1) -> None:
-    """Frames from left to right, over this share of the plot's width."""
-    share = length / len(pictures)
-    for i, picture in enumerate(pictures):
-        frame = plot.inset_axes([(i + 0.02) * share, 0, 0.96 * share, 1])
-        frame.imshow(picture)
-        frame.set_axis_off()
-    plot.set(xticks=[], yticks=[], frame_on=False)
+class Heat(NamedTuple):
+    """When and where a pair's two videos differ in surprise, within one window."""
+
+    gaps: np.ndarray  # (time steps, rows, columns): each token's error, impossible minus possible
+    frames: Frames  # the impossible video at those steps, cropped as the model saw it
+    times: Sequence[float]
 
 
-def strip_height(pictures: list[np.ndarray], most: float) -> float:
-    """In inches, for frames that fill the width of a slide."""
-    height, width = pictures[0].shape[:2]
-    return min(10.6 / len(pictures) * height / width, most)
-
-
-def curve(line: Line, pictures: list[np.ndarray], unit: str, path: Path) -> None:
-    """One video: each window's surprise, at its middle, under frames from all along the video."""
-    spans = np.array(line["spans"])
-    curves = np.array(line["surprise"])
-    middles = spans.mean(axis=1)
-    lowest = curves.min(axis=0)
-    style = ".-" if len(middles) < 60 else "-"
-
-    figure = canvas(*SLIDE)
-    tall = strip_height(pictures, most=2.5)
-    frames, plot = figure.subplots(2, height_ratios=[tall, 5.1 - tall])
-    strip(frames, pictures)
-    frames.set_title(wrapped(line["video"], 100), loc="left")
-
-    marks = {}
-    for context, values in zip(line["contexts"], curves):
-        [marks[f"{context} frames of context"]] = plot.plot(middles, values, style, alpha=0.5)
-    [marks["their minimum"]] = plot.plot(middles, lowest, style, color="k")
-    marks["peak window"] = plot.axvspan(*spans[lowest.argmax()], color="gold", alpha=0.2)
-    plot.set(xlim=(0, spans[-1, 1]), xlabel=f"{unit}, at the window's middle", ylabel="surprise")
-    legend(figure, marks)
-    figure.savefig(path)
-
-
-def pair(
-    lines: list[Line], pictures: list[list[np.ndarray]], unit: str, verdict: str, path: Path
+def surprise(
+    lines: Sequence[Line],
+    strips: Sequence[Frames],
+    unit: str,
+    title: str,
+    path: Path,
+    heat: Heat | None = None,
 ) -> None:
-    """One pair, possible and then impossible: their frames, both curves, and the verdict."""
-    figure = canvas(*SLIDE)
-    tall = strip_height(pictures[0], most=1.5)
-    *strips, plot = figure.subplots(3, height_ratios=[tall, tall, 5.3 - 2 * tall])
-    end = max(line["spans"][-1][1] for line in lines)
+    """One video, or a pair with the possible one first: a strip of frames each, above the curves.
 
-    marks = {}
-    # A ring and a cross both stay in view where the two curves coincide.
-    for i, (name, ink, marker) in enumerate([("possible", "C0", "o"), ("impossible", "C3", "x")]):
-        spans = np.array(lines[i]["spans"])
-        lowest = np.min(lines[i]["surprise"], axis=0)
-        strip(strips[i], pictures[i], length=spans[-1, 1] / end)
-        strips[i].set_ylabel(name, color=ink, rotation=0, ha="right", va="center")
-        if len(spans) <= 3:  # too few points for a curve, so show what each window covers
-            plot.hlines(lowest, spans[:, 0], spans[:, 1], color=ink, alpha=0.25, linewidth=3)
-        [marks[name]] = plot.plot(
-            spans.mean(axis=1),
-            lowest,
-            color=ink,
-            marker=marker if len(spans) < 60 else "",
-            markersize=9,
-            fillstyle="none",
-        )
-    plot.margins(y=0.15)
-    plot.set(xlim=(0, end), xlabel=f"{unit}, at the window's middle", ylabel="surprise")
-    figure.suptitle(wrapped(verdict, 100), fontsize=14)
-    legend(figure, marks)
-    figure.savefig(path)
+    A strip's frames are evenly spread over its video, so each stands above its own time.
+    """
+    heights = [1, 1, 2, 1.2, 1] if heat else [1] * len(lines) + [2]
+    with drawing(path, title, height=9.5 if heat else SLIDE[1]) as figure:
+        plots = figure.subplots(len(heights), height_ratios=heights)
+        plot = plots[len(lines)]
+        # A ring and a cross both stay in view where the two curves coincide.
+        styles = {"possible": "C0o-", "impossible": "C3x-"}
+        marks = {}
+        if len(lines) == 1:
+            styles = {"their minimum": "k.-"}
+            for context, curve in zip(lines[0]["contexts"], lines[0]["surprise"]):
+                middles = np.mean(lines[0]["spans"], axis=1)
+                [marks[f"{context} frames of context"]] = plot.plot(middles, curve, ".-", alpha=0.5)
 
+        for name, line, frames, above in zip(styles, lines, strips, plots):
+            strip(above, frames, name if len(lines) == 2 else "")
+            spans = np.array(line["spans"])
+            curve = np.min(line["surprise"], axis=0)
+            [marks[name]] = plot.plot(spans.mean(axis=1), curve, styles[name], fillstyle="none")
+        marks["peak window"] = plot.axvspan(*spans[curve.argmax()], color="gold", alpha=0.2)
+        plot.set(xlim=(0, spans.max()), xlabel=f"{unit}, at the window's middle", ylabel="surprise")
+        legend(figure, marks)
+        if heat:
+            heat_map(heat, unit, *plots[3:])
+
+
+def strip(plot: Any, frames: Frames, label: str) -> list[Any]:
+    """Frames from left to right, over the plot's whole width. Gives the axes of each."""
+    plot.set(xticks=[], yticks=[], frame_on=False, ylabel=label)
+    screens = []
+    for i, frame in enumerate(frames):
+        screen = plot.inset_axes([i / len(frames), 0, 0.97 / len(frames), 1])
+        screen.imshow(frame)
+        screen.set_axis_off()
+        screens.append(screen)
+    return screens
+
+
+def heat_map(heat: Heat, unit: str, where: Any, when: Any) -> None:
+    """Each token's gap as a colour on its frame, and each time step's mean gap as a bar below."""
+    where.set_title("Impossible minus possible: red is more surprising, and blue less")
+    scaled = heat.gaps / (np.abs(heat.gaps).max() or 1)
+    for screen, gap in zip(strip(where, heat.frames, "where"), scaled):
+        whole = screen.images[0].get_extent()
+        screen.imshow(gap, cmap="bwr", clim=(-1, 1), alpha=0.8 * np.abs(gap), extent=whole)
+
+    times = [f"{time:.4g}" for time in heat.times]
+    when.bar(range(len(times)), heat.gaps.mean(axis=(1, 2)), color="C3", tick_label=times)
+    when.set(xlim=(-0.5, len(times) - 0.5), xlabel=unit, ylabel="when")
+
+
+def curve(line: Line, pictures: Frames, unit: str, path: Path) -> None:
+    surprise([line], [pictures], unit, line["video"], path)
+
+
+pair = surprise
 
 # ---- stats.py ------------------------------------------------------------------------------------
 

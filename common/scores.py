@@ -15,7 +15,7 @@ import numpy as np
 from common.cli import BadInput, command, counted
 
 FORMAT = 1
-BASELINES = ("untrained", "copy")  # what a line's "model" is when nothing was trained
+BASELINES = ("untrained", "copy", "copy-latents")  # as a line's "model"
 PERTURBATIONS = ("visual", "physical")  # the groups of LeWorldModel's test
 
 Line = dict[str, Any]

@@ -169,11 +169,11 @@ def test_a_video_and_a_pair_are_drawn_with_their_minimum_over_contexts(drawn, wi
     shared = {"video": "v", "contexts": [4, 6, 8, 10, 12, 14], "spans": spans}
     videos = [shared | {"surprise": each.tolist()} for each in curves]
     pictures = [np.zeros((9, 16, 3), np.uint8)] * 8
-    plots.pair(videos, [pictures, pictures], "frame", "Right", Path("pair.png"))
+    plots.surprise(videos, [pictures, pictures], "frame", "Right", Path("pair.png"))
     found = [line.get_ydata() for line in drawn["pair"].axes[-1].lines]
     np.testing.assert_allclose(found, curves.min(axis=1))
     assert drawn["pair"].get_suptitle() == "Right"
-    plots.curve(videos[0], pictures, "frame", Path("curve.png"))
+    plots.surprise(videos[:1], [pictures], "frame", "v", Path("curve.png"))
     np.testing.assert_allclose(drawn["curve"].axes[-1].lines[-1].get_ydata(), curves[0].min(axis=0))
 
 
