@@ -37,7 +37,7 @@ def write_weights(size: model.Config, resolution: int, folder: Path) -> None:
     prefixed = convert.renamed(weights["predictor"], {r"^(blocks|norm)\.": r"predictor_\1."})
     torch.save(weights | {"predictor": prefixed}, folder / "official.pt")
     weights["target_encoder"] = copy.deepcopy(weights["encoder"])
-    model.save(convert.convert(weights, "bench", hints), folder / "checkpoint.pt")
+    model.save(model.assemble(*convert.convert(weights, **hints)), folder / "checkpoint.pt")
 
 
 class Official(nn.Module):

@@ -1,15 +1,17 @@
 """The released architectures, against the official code's outputs and against transformers."""
 
-import os
+import errno
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
-from conftest import launch, read_lines, reference
+from conftest import read_lines, reference, write_official
 from media import write_images
 
 import model
+import surprise
 from extras import convert
 
 
@@ -61,27 +63,105 @@ def test_a_transformers_folder_gives_the_same_encoder_and_predictor(command):
 
 
 @pytest.mark.parametrize(
-    "name, width, hidden, tokens, grid, expected",
+    "width, hidden, tokens, grid, expected",
     [
-        ("vitl16.pth.tar", 1024, 4096, 2, 14, (16, 16, 224, "sincos")),
-        ("vith16-384.pth.tar", 1280, 5120, 2, 24, (16, 16, 384, "sincos")),
-        ("384/vith.pt", 1280, 5120, 10, 16, (16, 12, 256, "rope-vjepa2")),
-        ("vitg-384.pt", 1408, 6144, 10, 16, (22, 12, 384, "rope-vjepa2")),
+        (1024, 4096, 2, 14, (16, 16, 224, 7.5, "sincos")),
+        (1280, 5120, 2, 24, (16, 16, 384, 7.5, "sincos")),
+        (1280, 5120, 10, 16, (16, 12, 256, 4, "rope-vjepa2")),
+        (1408, 6144, 10, 16, (22, 12, 256, 4, "rope-vjepa2")),
     ],
 )
-def test_every_released_size_is_recognised(name, width, hidden, tokens, grid, expected):
+def test_every_released_size_is_recognised(width, hidden, tokens, grid, expected):
     with torch.device("meta"):
         encoder = {
             "embed.weight": torch.empty(width, 3, 2, 16, 16),
             "pos_embed": torch.empty(1, 8 * grid**2, width),
             "body.blocks.0.up.weight": torch.empty(hidden, width),
         }
-        predictor = {"embed.weight": torch.empty(384, width)} | {
-            f"mask_tokens.{i}": 0 for i in range(tokens)
+        predictor = {"embed.weight": torch.empty(384, width)}
+    predictor |= {f"mask_tokens.{i}": 0 for i in range(tokens)}
+    found = convert.describe(encoder, predictor)
+    heads = found.heads, found.predictor_heads
+    assert (*heads, found.resolution, found.fps, found.positions) == expected
+    assert round(found.mlp_ratio * width) == hidden
+
+
+def converted(command, source, *flags):
+    command("extras/convert.py", source, "--out", f"runs/{source}", *flags)
+    return model.load(f"runs/{source}")
+
+
+def assert_same(one, other):
+    assert one.config == other.config
+    torch.testing.assert_close(one.state_dict(), other.state_dict(), atol=0, rtol=0)
+
+
+def test_resolution_and_rate_come_from_flags_and_never_from_the_name(command):
+    for name in ("step384.pt", "given.pt"):
+        write_official(2, name)
+    assert converted(command, "step384.pt").config.resolution == 256
+    config = converted(command, "given.pt", "--resolution", 384, "--fps", 12.5).config
+    assert (config.resolution, config.fps) == (384, 12.5)
+
+
+def test_v_jepa_2_with_the_two_mask_tokens_of_one_data_set(command):
+    values, official, frames = reference(2)
+    for i in range(2, 10):
+        del official["predictor"][f"module.backbone.mask_tokens.{i}"]
+    torch.save(official, "own.pt")
+    net = converted(command, "own.pt", "--resolution", 64)
+    np.testing.assert_allclose(surprise.video_surprise(net, frames), values["surprise"], atol=1e-5)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("prefix", ["", "_orig_mod.module.backbone.", "my_norm.video_blocks."])
+def test_any_wrappers_prefix_and_half_precision_change_nothing(command, version, prefix):
+    _, official, _ = reference(version)
+    plain, wrapped = {}, {}
+    for part, weights in official.items():
+        plain[part] = {key: tensor.bfloat16().float() for key, tensor in weights.items()}
+        wrapped[part] = {
+            key.replace("module.backbone.", prefix).replace(".1.", ".1._orig_mod."): t.bfloat16()
+            for key, t in weights.items()
         }
-    config = convert.describe(encoder, predictor, name)
-    assert (config.heads, config.predictor_heads, config.resolution, config.positions) == expected
-    assert round(config.mlp_ratio * width) == hidden
+    torch.save(plain, "plain.pt")
+    torch.save(wrapped, "wrapped.pt")
+    assert_same(converted(command, "wrapped.pt"), converted(command, "plain.pt"))
+
+
+def small_transformers(kind="VJEPA2Model"):
+    import transformers
+
+    encoder = dict(hidden_size=24, num_attention_heads=2, num_hidden_layers=1, crop_size=48)
+    predictor = dict(pred_hidden_size=24, pred_num_attention_heads=2, pred_num_hidden_layers=1)
+    return getattr(transformers, kind)(transformers.VJEPA2Config(**encoder, **predictor))
+
+
+def test_shards_and_a_classifier_give_the_model_that_they_hold(command, refusal):
+    classifier = small_transformers("VJEPA2ForVideoClassification").half()
+    classifier.save_pretrained("classifier")
+    classifier.vjepa2.save_pretrained("shards", max_shard_size="20KB")
+    classifier.vjepa2.float().save_pretrained("plain")
+    plain = converted(command, "plain")
+    for source in ("classifier", "shards", "plain/model.safetensors"):
+        command("extras/convert.py", source, "--out", "out")
+        assert_same(model.load("out"), plain)
+
+    first, *_, last = sorted(Path("shards").glob("*.safetensors"))
+    first.write_bytes(first.read_bytes()[:999])
+    assert f"{first}: cannot be read" in refusal("extras/convert.py", "shards")
+    first.unlink()
+    assert "shards: not a whole V-JEPA" in refusal("extras/convert.py", "shards")
+
+
+def test_a_folders_original_is_preferred_and_takes_the_folders_config(command):
+    small_transformers().save_pretrained("hub")
+    Path("hub/original").mkdir()
+    write_official(2, "hub/original/model.pth")
+    for source in ("hub", "hub/original/model.pth"):
+        printed = command("extras/convert.py", source, "--out", "out")
+        assert "one encoder" not in printed and "48 px" in printed
+    assert model.load("out").config.width == 128
 
 
 def test_bad_sources_are_refused_and_nothing_is_overwritten(tiny, refusal):
@@ -101,22 +181,40 @@ def test_bad_sources_are_refused_and_nothing_is_overwritten(tiny, refusal):
     assert "holed.pt: incomplete" in refusal("extras/convert.py", "holed.pt")
 
 
-def test_offline_it_reads_the_hugging_face_cache():
-    from transformers import VJEPA2Config, VJEPA2Model
-
-    encoder = dict(hidden_size=64, num_attention_heads=2, num_hidden_layers=1, crop_size=48)
-    predictor = dict(pred_hidden_size=64, pred_num_attention_heads=2, pred_num_hidden_layers=1)
+def test_offline_it_reads_the_hugging_face_cache(command, refusal, monkeypatch):
     cached, commit = Path("cache/models--someone--small"), "a" * 40
-    VJEPA2Model(VJEPA2Config(**encoder, **predictor)).save_pretrained(cached / "snapshots" / commit)
+    small_transformers().save_pretrained(cached / "snapshots" / commit)
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(commit)
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(Path("cache").absolute())}
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("cache").absolute()))
+    assert "checkpoint.pt: vjepa2, 48 px" in command("extras/convert.py", "someone/small")
+    assert "someone/absent: not a file here" in refusal("extras/convert.py", "someone/absent")
 
-    def printed(name):
-        return launch("extras/convert.py", name, env=offline).communicate(timeout=200)[0]
 
-    assert "Wrote runs/small/checkpoint.pt: vjepa2, 48 px" in printed("someone/small")
-    assert "someone/absent: neither a file here nor a model" in printed("someone/absent")
+def test_only_a_file_that_does_not_exist_is_done_without(command, refusal, monkeypatch):
+    import huggingface_hub
+    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+
+    def download(name, file):
+        if file == "config.json":
+            return "snapshot/config.json"
+        raise faults.pop(0)
+
+    faults = [
+        LocalEntryNotFoundError("Please check your connection"),
+        OSError(errno.ENOSPC, "No space left on device"),
+        RemoteEntryNotFoundError("404", response=Mock()),
+    ]
+    small_transformers().save_pretrained("snapshot")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", Mock())
+    assert "check your connection" in refusal("extras/convert.py", "someone/small")
+    assert "No space left" in refusal("extras/convert.py", "someone/small")
+    assert not huggingface_hub.snapshot_download.called
+    assert "only one encoder" in command("extras/convert.py", "someone/small")
+    assert huggingface_hub.snapshot_download.called
 
 
 def test_v_jepa_2_1_is_told_that_it_is_not_supported(refusal, monkeypatch):
