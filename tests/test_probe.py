@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ def probed(command):
     return run
 
 
+@pytest.mark.slow
 def test_planted_signals_are_found_by_the_probes_that_should(probed):
     rng, episode = np.random.default_rng(0), np.arange(6000) // 20
     free = rng.normal(size=(6000, 4))
@@ -59,13 +61,41 @@ def test_the_linear_probe_is_least_squares_when_that_is_best():
     x = torch.randn(900, 5, generator=torch.manual_seed(0))
     y = x @ torch.randn(5, 2) + 0.01 * torch.randn(900, 2)
     expected = x[800:].numpy() @ np.linalg.lstsq(x[:700].numpy(), y[:700].numpy())[0]
-    np.testing.assert_allclose(probe.fit(parts(x), parts(y))["linear"], expected, atol=0.01)
+    np.testing.assert_allclose(probe.linear_probe(parts(x), parts(y)).test, expected, atol=0.01)
 
 
 def test_the_mlp_finds_what_a_line_finds_in_a_faint_direction():
     loud, faint = torch.randn(2, 1000, 1, generator=torch.Generator().manual_seed(0))
     x = torch.cat([loud, loud + 0.005 * faint], dim=1)
-    assert probe.mse_and_r(probe.fit(parts(x), parts(faint))["mlp"], faint[900:])["r"] > 0.99
+    x, y = parts(x), parts(faint)
+    assert probe.mse_and_r(probe.mlp_probe(x, y, probe.linear_probe(x, y)), y.test)["r"] > 0.99
+
+
+def test_units_that_seldom_fire_do_not_wreck_the_probe():
+    """Each unit fires near one place, and some of those places are hardly visited."""
+    rng, episode = np.random.default_rng(5), np.arange(240) // 8
+    position = rng.normal(0, 0.25, (30, 2))[episode] + rng.normal(0, 0.03, (240, 2))
+    distances = np.linalg.norm(position[:, None] - rng.uniform(-1, 1, (150, 2)), axis=-1)
+    z = np.exp(-0.5 * (distances / 0.1) ** 2).astype(np.float32)
+    assert probe.standardise(z, probe.split(episode)).validation.max() > 1000
+    found, _ = probe.probe({"z": z, "episode": episode, "position": position}, "position")
+    assert found["linear"]["r"] > 0.99 and found["linear"]["mse"] < 0.05
+
+
+def test_an_mlp_result_says_whether_it_is_only_the_linear_one():
+    z = np.random.default_rng(0).normal(size=(600, 2))
+    rows = {"z": z, "episode": np.arange(600), "straight": z[:, 0], "curved": z[:, 0] * z[:, 1]}
+    straight, shown = probe.probe(rows, "straight")
+    assert straight["mlp"]["linear_only"] and torch.equal(shown["mlp"], shown["linear"])
+    assert not probe.probe(rows, "curved")[0]["mlp"]["linear_only"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_collapsed_encoder_predicts_the_mean():
+    rows = {"z": np.ones((600, 3)), "episode": np.arange(600), "y": np.arange(600) % 2}
+    found, _ = probe.probe(rows, "y")
+    assert found["linear"] == pytest.approx({"mse": 1, "r": 0}, abs=0.05)
+    assert found["mlp"]["linear_only"]
 
 
 def test_the_measures_are_scipys():
@@ -93,7 +123,7 @@ def test_scaling_is_fitted_on_the_training_part():
 def test_holes_constants_and_few_episodes_are_said(probed):
     z, episode = np.random.default_rng(0).normal(size=(200, 2)), np.repeat(list("abcdefghij"), 20)
     holed = np.c_[z[:, 0], np.full(200, 0.1)]
-    holed[::4], z[1] = np.nan, np.inf
+    holed[::4] = np.nan
     found = probed(
         z=z,
         episode=episode,
@@ -101,7 +131,7 @@ def test_holes_constants_and_few_episodes_are_said(probed):
         flat=np.ones(200),
         rare=np.where(episode == "a", 1, np.nan),
     )
-    assert found["holed"]["linear"]["r"] == pytest.approx(1) and found["holed"]["rows"] == 149
+    assert found["holed"]["linear"]["r"] == pytest.approx(1) and found["holed"]["rows"] == 150
     assert "too few episodes to trust" in found["holed"]["note"]
     assert "constant" in found["flat"]["note"] and "too few episodes" in found["rare"]["note"]
 
@@ -115,12 +145,42 @@ def test_holes_constants_and_few_episodes_are_said(probed):
         ({"y": np.array(list("abcdefghi"))}, "y does not hold numbers"),
         ({"y": np.array([None] * 9)}, "plain arrays"),
         ({"z": np.zeros((9, 20_001))}, "over 20,000 columns"),
+        (
+            {"z": np.where(np.eye(9, k=6), np.inf, 1).astype("f2")},
+            "z[0, 6] is not finite (3 in all)",
+        ),
+        ({"untrained": np.full((9, 2), np.nan)}, "untrained[0, 0] is not finite (18 in all)"),
+        ({"y": np.r_[1:9, -np.inf]}, "y[8] is not finite (1 in all)"),
     ],
 )
 def test_bad_latents_get_one_line(refusal, change, cause):
     np.savez("bad.npz", **{"z": np.eye(9), "episode": np.arange(9), "y": np.arange(9)} | change)
     line = refusal("probe.py", "--latents", "bad.npz")
     assert "bad.npz" in line and cause in line
+
+
+@pytest.mark.parametrize("kept", [0, 0.01, 0.5, 0.99])
+def test_a_file_that_is_cut_short_gets_one_line(refusal, kept):
+    np.savez("cut.npz", z=np.eye(9), episode=np.arange(9), y=np.arange(9))
+    whole = Path("cut.npz").read_bytes()
+    Path("cut.npz").write_bytes(whole[: int(kept * len(whole))])
+    assert "cut.npz: not a whole .npz" in refusal("probe.py", "--latents", "cut.npz")
+
+
+def test_an_error_in_the_encoder_keeps_its_traceback(attempt, monkeypatch):
+    save_tiny("runs/toy/checkpoint.pt")
+    monkeypatch.setattr(model, "tokenise", lambda *_: torch.ones(2) @ torch.ones(3))
+    failure = attempt("probe.py", "--episodes", 3).failure
+    assert "Traceback" in failure and "in encode" in failure
+
+
+def test_the_toys_rows_pair_each_time_step_with_its_later_frame():
+    net = model.VJEPA(TINY)
+    rows = probe.represent(range(3), z=net)
+    clips, truth = toy.lone_objects(range(3), 16, 16)
+    assert rows["episode"].tolist() == [0] * 8 + [1] * 8 + [2] * 8
+    np.testing.assert_array_equal(rows["velocity"][8:16], truth["velocity"][17:32:2])
+    np.testing.assert_allclose(rows["z"][8:16], probe.encode(net, clips[1:2]), atol=1e-5)
 
 
 def test_pooling_keeps_position():
@@ -142,6 +202,7 @@ def test_the_toy_worlds_truth_is_where_the_object_is_drawn():
     assert whole.sum() > 50 and np.median(np.abs(centres - truth["position"][whole])) < 0.1
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_probed_beside_its_untrained_twin(command):
     save_tiny("runs/toy/checkpoint.pt", seed=1)
     assert "untrained" in command("probe.py", "--data", "toy", "--episodes", 300)
@@ -157,17 +218,21 @@ def test_a_checkpoint_is_probed_beside_its_untrained_twin(command):
     assert found["position"]["linear"] != pytest.approx(twin, abs=1e-3)
 
 
-def test_stopped_encoding_goes_on():
+@pytest.mark.parametrize("edit, again", [(0, [0, 2, 3]), (0.001, [0, 1, 2, 3])])
+def test_stopped_encoding_goes_on_unless_the_code_now_gives_other_numbers(edit, again):
     calls = []
 
-    def job(i):
-        calls.append(i)
-        if len(calls) == 3:
+    def job(number, offset):
+        calls.append(number)
+        if calls == [0, 1, 2]:
             raise KeyboardInterrupt
-        return {"z": np.full((1, 1), i), "episode": np.array([i]), "y": np.array([i])}
+        return {"z": np.full((1, 1), number + offset)}
 
-    jobs = [lambda i=i: job(i) for i in range(4)]
+    def collect(offset):
+        jobs = [partial(job, number, offset) for number in range(4)]
+        return latents.collect(jobs, Path("out"), "episodes")
+
     with pytest.raises(KeyboardInterrupt):
-        latents.collect(jobs, Path("out"), "weights")
-    assert latents.collect(jobs, Path("out"), "weights")["y"].tolist() == [0, 1, 2, 3]
-    assert calls == [0, 1, 2, 2, 3] and not list(Path("out").iterdir())
+        collect(0)
+    assert collect(edit)["z"].ravel().tolist() == [number + edit for number in range(4)]
+    assert calls[3:] == again and not list(Path("out").iterdir())
