@@ -280,7 +280,7 @@ class Dot:
         )
         return picture
 
-    def visual(self, rng):
+    def visual(self):
         self.colour = 1
 
     def physical(self, rng):
@@ -352,6 +352,24 @@ def test_a_test_replays_the_same_actions_and_recording_resumes(run):
         run(record, "tworoom", "--resolution", 16, "--out", "whole.h5")
 
 
+class Blue(Dot):
+    def visual(self):
+        self.colour = 2
+
+
+def test_episodes_of_other_code_and_foreign_files_are_left_alone(run, monkeypatch):
+    usual = [record, "tworoom", "--resolution", 16, "--test", "--episodes"]
+    run(*usual, 1, "--out", "t.h5")
+    with h5py.File("foreign.h5", "w") as file:
+        file["notes"] = [1, 2]
+    monkeypatch.setitem(record.WORLDS, "tworoom", Blue)
+    for out in ("t.h5", "foreign.h5"):
+        before = Path(out).read_bytes()
+        with pytest.raises(record.BadInput, match="other flags or other code"):
+            run(*usual, 2, "--out", out)
+        assert Path(out).read_bytes() == before
+
+
 class Dying(Dot):
     def reset(self, rng):
         signal.raise_signal(signal.SIGKILL)
@@ -366,7 +384,7 @@ def test_a_simulator_that_dies_is_one_line_and_loses_nothing(run, monkeypatch):
     assert len(episodes.listed(Path("t.h5"))) == 2
 
 
-def test_a_killed_recording_leaves_no_worker_behind_and_resumes(run):
+def test_a_killed_recording_leaves_no_worker_behind_and_resumes(run, monkeypatch):
     usual = ["tworoom", "--resolution", "16", "--out", "t.h5", "--episodes"]
     Path("killed.py").write_text(KILLED)
     process = launch(Path("killed.py").absolute(), *usual, 99)
@@ -376,16 +394,18 @@ def test_a_killed_recording_leaves_no_worker_behind_and_resumes(run):
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
     assert process.returncode == -signal.SIGKILL
+    monkeypatch.setitem(record.WORLDS, "tworoom", Long)
     run(record, *usual, 2)
     assert len(episodes.listed(Path("t.h5"))) == 2
 
 
-KILLED = """
-import signal, time
-from test_lewm import Dot, record
-
 class Long(Dot):
     steps = 400  # more pixels than a pipe holds
+
+
+KILLED = """
+import signal, time
+from test_lewm import Long, record
 
 def append(file, columns, append=record.append):
     append(file, columns)
