@@ -1,34 +1,49 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-TOY := runs/toy
+
+# Set these on the command line. RUNS=runs/new starts afresh, and leaves earlier results as they are.
+# For a quick trial, add STEPS=20 SCENES=30. Left empty, those two are each command's default.
+RUNS := runs
+STEPS :=
+SCENES :=
 WORLD := tworoom
 EPISODES = $(if $(filter pusht,$(WORLD)),1000,400)
-TESTS := 50
-LEWM := runs/lewm/$(WORLD)
+
+TOY := $(RUNS)/toy
+LEWM := $(RUNS)/lewm/$(WORLD)
+TRAIN := $(BIN)/python train.py $(STEPS:%=--steps %)
+SURPRISE := $(BIN)/python surprise.py $(SCENES:%=--scenes %)
 
 # Toy jobs are small, so several at once, with one thread each, beat one job with many threads.
 TOGETHER := OMP_NUM_THREADS=1 $(MAKE) --silent --no-print-directory -j 4
-SURPRISE := $(BIN)/python surprise.py > /dev/null
 QUIETLY := TQDM_DELAY=1e9  # with no progress bar, since another job shows one
 
-.PHONY: demo trained untrained copy emergence animation noise study lewm gpu test lint python
+# No result is a target of make's. Each command knows whether its earlier results still hold, and
+# resumes or refuses, so make always asks it.
+.PHONY: demo trained untrained copy copy-latents emergence animation noise study lewm
+.PHONY: gpu test test-slow lint python
 
-demo: $(VENV)/core  # train the toy model, and test it on impossible events beside the two baselines
-	$(BIN)/python train.py --keep-every 300
+# The demo keeps seven checkpoints along the way, and scores each on a few scenes.
+KEEP_EVERY := $(if $(STEPS),$$(( ($(STEPS) + 6) / 7 )),300)
+FEW := $(or $(SCENES),75)
+
+demo: $(VENV)/core  # train the toy model, and test it on impossible events beside the baselines
+	$(TRAIN) --keep-every $(KEEP_EVERY) --out $(TOY)
 	@$(TOGETHER) trained untrained emergence copy animation
-	$(BIN)/python stats.py $(TOY)/toy.jsonl $(TOY)/toy-untrained0.jsonl $(TOY)/toy-copy.jsonl --out $(TOY)
+	$(BIN)/python stats.py $(TOY)/toy.jsonl $(TOY)/toy-untrained0.jsonl $(TOY)/toy-copy.jsonl \
+		--out $(TOY)
 	@echo "Next, run make noise, to see why a JEPA predicts representations and not pixels."
 
 trained:
-	$(SURPRISE)
+	$(SURPRISE) --checkpoint $(TOY) --out $(TOY)/toy.jsonl
 untrained:
-	$(QUIETLY) $(SURPRISE) --untrained 0
-copy:
-	$(QUIETLY) $(SURPRISE) --copy
+	$(QUIETLY) $(SURPRISE) --checkpoint $(TOY) --untrained 0 --out $(TOY)/toy-untrained0.jsonl
+copy copy-latents:
+	$(QUIETLY) $(SURPRISE) --checkpoint $(TOY) --$@ --out $(TOY)/toy-$@.jsonl
 emergence:
-	$(QUIETLY) $(SURPRISE) --checkpoint $(TOY)/step*.pt --scenes 75
-	$(BIN)/python -m extras.figures --emergence $(TOY)/toy-scenes75*.jsonl --out $(TOY)
+	$(QUIETLY) $(BIN)/python surprise.py --checkpoint $(TOY)/step*.pt --scenes $(FEW)
+	$(BIN)/python -m extras.figures --emergence $(TOY)/toy-scenes$(FEW)[.-]*jsonl --out $(TOY)
 animation:
 	$(BIN)/python -m extras.figures --animate $(TOY)/checkpoint.pt --out $(TOY)
 
@@ -40,17 +55,20 @@ noise: $(VENV)/core  # train two models that predict pixels, and draw all three 
 
 noise-%: RUN = $(patsubst %-latent,%,$(TOY)-$*)
 noise-%:
-	$(BIN)/python train.py --target $* --out $(RUN)
+	$(TRAIN) --target $* $(if $(filter latent,$*),--keep-every $(KEEP_EVERY)) --out $(RUN)
 	for level in 0 0.5 1 1.5; do \
 		$(SURPRISE) --checkpoint $(RUN) --noise $$level --out $(RUN)/noise$$level.jsonl || exit; done
 
 study: $(VENV)/core  # the whole paper at toy scale, two runs at a time; stop it and resume at will
-	OMP_NUM_THREADS=1 $(MAKE) -j 2 -f extras/study.mk PYTHON=$(BIN)/python
+	OMP_NUM_THREADS=1 $(MAKE) -j 2 -f extras/study.mk PYTHON=$(BIN)/python S=$(RUNS)/study \
+		TRAIN="$(TRAIN)" SURPRISE="$(SURPRISE)"
+
+RECORD = $(BIN)/python -m extras.record $(WORLD) --resolution 64
 
 lewm: $(VENV)/record  # record a world, train a small LeWorldModel on it, probe it and surprise it
-	$(BIN)/python -m extras.record $(WORLD) --resolution 64 --episodes $(EPISODES)
-	$(BIN)/python -m extras.record $(WORLD) --resolution 64 --episodes $(TESTS) --test
-	$(BIN)/python -m extras.lewm train --data $(LEWM).h5 --checkpoint $(LEWM) --size small
+	$(RECORD) --episodes $(EPISODES) --out $(LEWM).h5
+	$(RECORD) --episodes $(or $(SCENES),50) --test --out $(LEWM)-test.h5
+	$(BIN)/python -m extras.lewm train --data $(LEWM).h5 --checkpoint $(LEWM) --size small $(STEPS:%=--steps %)
 	$(BIN)/python -m extras.lewm latents --data $(LEWM).h5 --checkpoint $(LEWM)
 	$(BIN)/python -m extras.lewm surprise --data $(LEWM)-test.h5 --checkpoint $(LEWM) --out $(LEWM)/test.jsonl
 	$(BIN)/python probe.py --latents $(LEWM)/$(WORLD)-latents.npz --out $(LEWM)
@@ -65,7 +83,10 @@ gpu: $(VENV)/test  # check CUDA, and time it. OFFICIAL=../vjepa2 adds Meta's cod
 	$(BIN)/python -m extras.bench video quadruplet train --device $(DEVICE) $(TINY_$(DEVICE)) $(OFFICIAL:%=--official %)
 
 test: $(VENV)/test
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -m "not slow"
+
+test-slow: $(VENV)/test  # the tests that start other processes, train for long, or build the package
+	$(BIN)/python -m pytest -q -m slow
 
 lint: $(VENV)/test $(VENV)/lint
 	$(BIN)/ruff check .

@@ -1,24 +1,30 @@
-# The paper's experiments at toy scale, by the ordinary commands. `make study` runs this file.
-# A finished job leaves a .done file, and an unfinished one resumes where it stopped.
+# The paper's experiments at toy scale, by the ordinary commands. `make study` runs this file, and
+# gives it PYTHON, the folder S, and the commands TRAIN and SURPRISE.
+#
+# No stamp marks a job as done, since a stamp would outlive an edit to the code. Every command runs
+# each time, and itself resumes, finds its results still good, or refuses.
 
-S := runs/study
+SEEDS := 5
+NETWORKS := 20  # untrained ones
 LEVELS := 0.0 1.0 1.5  # of noise, besides the default
-five = $(addprefix $1,0 1 2 3 4)
-LATENT := $(call five,seed)
-RAW := $(call five,raw)
-NORMALISED := $(call five,normalised)
-UNTRAINED := $(addprefix untrained,$(shell seq 0 19))
+numbered = $(addprefix $1,$(shell seq 0 $$(($2 - 1))))
+LATENT := $(call numbered,seed,$(SEEDS))
+RAW := $(call numbered,raw,$(SEEDS))
+NORMALISED := $(call numbered,normalised,$(SEEDS))
+UNTRAINED := $(call numbered,untrained,$(NETWORKS))
 ABLATIONS := block causal random small large clips300 clips3000
 
 # Every run differs from seed0 by these flags alone.
-RUNS := $(LATENT) $(ABLATIONS) $(RAW) $(NORMALISED)
-$(S)/seed%.done: FLAGS = --seed $(@:$(S)/seed%.done=%)
-$(S)/raw%.done: FLAGS = --target raw-pixels --seed $(@:$(S)/raw%.done=%)
-$(S)/normalised%.done: FLAGS = --target pixels --seed $(@:$(S)/normalised%.done=%)
-$(S)/clips%.done: FLAGS = --clips $(@:$(S)/clips%.done=%)
-$(S)/block.done $(S)/causal.done $(S)/random.done: FLAGS = --mask $*
-$(S)/small.done $(S)/large.done: FLAGS = --size toy-$*
+TRAINED := $(LATENT) $(ABLATIONS) $(RAW) $(NORMALISED)
+$(LATENT): FLAGS = --seed $(@:seed%=%)
+$(RAW): FLAGS = --target raw-pixels --seed $(@:raw%=%)
+$(NORMALISED): FLAGS = --target pixels --seed $(@:normalised%=%)
+clips300 clips3000: FLAGS = --clips $(@:clips%=%)
+block causal random: FLAGS = --mask $@
+small large: FLAGS = --size toy-$@
 SWEPT := $(addprefix levels-,$(LATENT) $(RAW) $(NORMALISED))
+JOBS := $(TRAINED) $(SWEPT) $(UNTRAINED) copy
+.PHONY: results $(JOBS)
 
 scores = $(1:%=$(S)/%.jsonl)
 at = $(1:%=$(S)/%/toy-noise$2.jsonl)
@@ -27,7 +33,7 @@ at_all_levels = $(call scores,$1) $(foreach level,$(LEVELS),$(call at,$1,$(level
 compare = $(PYTHON) stats.py $(call scores,$2) --out $(S)/results/$1 && \
 	$(PYTHON) -m extras.figures $(foreach run,$2,--model $(run) $(call scores,$(run))) --out $(S)/results/$1
 
-results: $(patsubst %,$(S)/%.done,$(RUNS) $(SWEPT) $(UNTRAINED) copy)
+results: $(JOBS)
 	$(PYTHON) stats.py $(call scores,$(LATENT)) --vs $(call scores,$(UNTRAINED)) --out $(S)/results/models
 	$(PYTHON) -m extras.figures --model latents $(call scores,$(LATENT)) \
 		--model "raw pixels" $(call scores,$(RAW)) --model "normalised pixels" $(call scores,$(NORMALISED)) \
@@ -41,19 +47,16 @@ results: $(patsubst %,$(S)/%.done,$(RUNS) $(SWEPT) $(UNTRAINED) copy)
 	$(call compare,sizes,small seed0 large)
 	$(call compare,clips,clips300 clips3000 seed0)
 
-$(RUNS:%=$(S)/%.done): $(S)/%.done:
-	$(PYTHON) train.py $(FLAGS) --out $(S)/$*
-	$(PYTHON) surprise.py --checkpoint $(S)/$* --out $(S)/$*.jsonl > /dev/null
-	touch $@
+$(TRAINED):
+	$(TRAIN) $(FLAGS) --out $(S)/$@
+	$(SURPRISE) --checkpoint $(S)/$@ --out $(S)/$@.jsonl
 
-$(S)/levels-%.done: | $(S)/%.done
-	for level in $(LEVELS); do $(PYTHON) surprise.py --checkpoint $(S)/$* --noise $$level > /dev/null || exit; done
-	touch $@
+$(SWEPT): levels-%: %
+	for level in $(LEVELS); do \
+		$(SURPRISE) --checkpoint $(S)/$* --noise $$level --out $(call at,$*,$$level) || exit; done
 
-$(S)/untrained%.done: | $(S)/seed0.done
-	$(PYTHON) surprise.py --checkpoint $(S)/seed0 --untrained $* --out $(S)/untrained$*.jsonl > /dev/null
-	touch $@
+$(UNTRAINED): untrained%: seed0
+	$(SURPRISE) --checkpoint $(S)/seed0 --untrained $* --out $(S)/$@.jsonl
 
-$(S)/copy.done: | $(S)/seed0.done
-	$(PYTHON) surprise.py --checkpoint $(S)/seed0 --copy --out $(S)/copy.jsonl > /dev/null
-	touch $@
+copy: seed0
+	$(SURPRISE) --checkpoint $(S)/seed0 --copy --out $(S)/copy.jsonl
