@@ -42,14 +42,15 @@ class World:
 
     env: Any
     steps = 100
+    may_end = False  # before that, when its task is solved
 
     def reset(self, rng: Generator) -> None:
         self.env.reset(seed=new_seed(rng))
 
     def step(self, action: ndarray) -> bool:
-        """Act, and say whether the task is done."""
-        self.info = self.env.step(action)[-1]
-        return False
+        """Act, and say whether the episode is over."""
+        _, _, solved, _, self.info = self.env.step(action)
+        return self.may_end and solved
 
     def render(self) -> ndarray:
         return self.env.render()
@@ -57,6 +58,8 @@ class World:
 
 class TwoRoom(World):
     """A dot heads for a target in the other room, through a door, with noisy steering."""
+
+    may_end = True
 
     def __init__(self, side: int) -> None:
         self.env = simulator("two_room.env").TwoRoomEnv()
@@ -72,10 +75,6 @@ class TwoRoom(World):
 
     def policy(self, rng: Generator) -> ndarray:
         return self.expert.get_action(self.info)
-
-    def step(self, action: ndarray) -> bool:
-        _, _, arrived, _, self.info = self.env.step(action)
-        return arrived
 
     def state(self) -> Arrays:
         return {"proprio": self.env.agent_position.numpy().copy()}
