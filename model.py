@@ -12,9 +12,8 @@ Shapes: B clips of T frames; N tokens a clip, of which K are context and M are t
 """
 
 import copy
-import functools
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +39,7 @@ class Config:
     predictor_depth: int = 12
     mlp: str = "swiglu"  # or "gelu"
     mlp_ratio: float = 4.0  # how much wider the encoder's MLPs are inside
+    predictor_mlp_ratio: float = 4.0
     positions: str = "rope"  # or, for Meta's released weights, "sincos" and "rope-vjepa2"
     theta: float = 10_000.0  # RoPE's frequencies run from 1 down towards 1 / theta
     mask_tokens: int = 2  # one for each of a clip's masks
@@ -49,8 +49,6 @@ class Config:
     resolution: int = 224  # the side, the length and the rate of the clips that it trains on
     frames: int = 16
     fps: float = 16 / 3
-    # Fingerprints are made from the repr, and those of older checkpoints must not change.
-    predictor_mlp_ratio: float = field(default=4.0, repr=False)
 
     @property
     def is_toy(self) -> bool:
@@ -136,15 +134,12 @@ class VJEPA(nn.Module):
     @torch.no_grad()  # with a gradient here, the same vector for every token would make the loss 0
     def targets(self, patches: Tensor, positions: Tensor) -> Tensor:
         """What the predictor should say of each token, given the whole clip."""
-        if self.config.target == "raw-pixels":
-            return patches
-        if self.config.target == "pixels":  # as in VideoMAE: each colour of a patch, standardised
-            pixels = patches.unflatten(-1, (-1, 3))
-            std, mean = torch.std_mean(pixels, dim=-2, keepdim=True)
-            return ((pixels - mean) / (std + 1e-6)).flatten(-2)
-        latents = self.target_encoder(patches, positions).float()
-        # Eq. S1 has no such norm, but the official code does. It keeps the targets from shrinking.
-        return F.layer_norm(latents, latents.shape[-1:])
+        if self.config.target == "latent":
+            latents = self.target_encoder(patches, positions).float()
+            # Eq. S1 has no such norm, but the official code does. It keeps targets from shrinking.
+            return F.layer_norm(latents, latents.shape[-1:])
+        # The baselines predict pixels: standardised as in VideoMAE, or as they are.
+        return standardise(patches) if self.config.target == "pixels" else patches
 
     def distance(self, prediction: Tensor, target: Tensor) -> Tensor:
         """Each token's loss: the mean absolute error. For pixels it is squared, as in VideoMAE."""
@@ -226,15 +221,23 @@ def tokenise(clips: Tensor, config: Config) -> tuple[Tensor, Tensor]:
     return normalise(patches), grid.positions(clips.device)
 
 
+MEAN = 255 * torch.tensor([0.485, 0.456, 0.406])  # of red, green and blue in ImageNet
+STD = 255 * torch.tensor([0.229, 0.224, 0.225])
+
+
 def normalise(pixels: Tensor) -> Tensor:
-    """Scale rows of r, g, b, r, g, b ... by the mean and SD of each colour in ImageNet."""
-    mean, std = imagenet(pixels.device).repeat(1, pixels.shape[-1] // 3)
-    return pixels.to(torch.float32, copy=True).sub_(mean).div_(std)
+    """Scale rows of r, g, b, r, g, b ... by the mean and SD of each colour."""
+    count = pixels.shape[-1] // 3
+    mean = MEAN.to(pixels.device, non_blocking=True).repeat(count)
+    std = STD.to(pixels.device, non_blocking=True).repeat(count)
+    return (pixels.float() - mean) / std
 
 
-@functools.cache  # made once, since each copy to a GPU makes the host wait for it
-def imagenet(device: torch.device) -> Tensor:
-    return 255 * torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=device)
+def standardise(patches: Tensor) -> Tensor:
+    """Give each colour of each patch a mean of 0 and an SD of 1."""
+    pixels = patches.unflatten(-1, (-1, 3))
+    std, mean = torch.std_mean(pixels, dim=-2, keepdim=True)
+    return ((pixels - mean) / (std + 1e-6)).flatten(-2)
 
 
 def take(tokens: Tensor, indices: Tensor) -> Tensor:
@@ -294,13 +297,11 @@ class Block(nn.Module):
 
     def attention(self, x: Tensor, rope: Rope | None) -> Tensor:
         B, N, D = x.shape
-        qkv = self.qkv(x).view(B, N, 3 * self.heads, -1)  # the heads of q, then k, then v
-        qk, v = qkv.split([2 * self.heads, self.heads], dim=2)  # (B, N, 2 * heads or heads, d)
+        q, k, v = self.qkv(x).view(B, N, 3, self.heads, -1).unbind(2)  # (B, N, heads, d)
         if rope is not None:
-            qk = rotate(qk, rope)  # queries and keys are turned alike, so both at once
-        qk = qk.transpose(1, 2)  # (B, 2 * heads, N, d)
-        q, k = qk.chunk(2, dim=1)  # (B, heads, N, d)
-        v = v.transpose(1, 2)  # (B, heads, N, d)
+            q = rotate(q, *rope)
+            k = rotate(k, *rope)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (B, heads, N, d)
         if x.is_cpu and N <= 256:  # on short sequences the formula beats torch's fused kernel
             weights = (q / math.sqrt(q.shape[-1]) @ k.mT).softmax(dim=-1)  # (B, heads, N, N)
             x = weights @ v
@@ -334,17 +335,15 @@ def initialise(net: nn.Module, std: float) -> None:
 # Positions: rotary position embedding (RoPE) in time, row and column
 
 
-def rotate(x: Tensor, rope: Rope) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each of a head's pairs of channels, (a, b), as a point in a plane.
 
     A query and a key are each turned by an angle that grows with their position. Their product then
     depends on how far apart they are, and not on where they are.
     """
     a, b = x.chunk(2, dim=-1)
-    cos, sin = rope
-    cos_a, cos_b = cos.to(x.dtype).chunk(2, dim=-1)  # the two are equal, but for V-JEPA 2's quirk
-    sin_a, sin_b = sin.to(x.dtype).chunk(2, dim=-1)
-    return torch.cat([a * cos_a - b * sin_a, b * cos_b + a * sin_b], dim=-1)
+    quarter_turn = torch.cat([-b, a], dim=-1)
+    return x * cos.to(x.dtype) + quarter_turn * sin.to(x.dtype)  # (a cos - b sin, b cos + a sin)
 
 
 def rope_table(positions: Tensor, head_width: int, config: Config) -> Rope:
@@ -352,20 +351,16 @@ def rope_table(positions: Tensor, head_width: int, config: Config) -> Rope:
     # A third of the pairs turn with time, a third with the row and a third with the column.
     pairs = head_width // 2
     per_axis = pairs // 3
-
-    def angles(index: Tensor) -> Tensor:
-        frequencies = config.theta ** (-index / per_axis)  # fast ones tell near tokens apart
-        turning = (positions[..., None] * frequencies).flatten(-2)  # (B, N, 3 * per_axis)
-        return F.pad(turning, (0, pairs - 3 * per_axis))  # the pairs left over stand still
-
-    index_a = index_b = torch.arange(per_axis, device=positions.device)
+    index = torch.arange(per_axis, device=positions.device).expand(2, -1)  # for a, and for b
     if config.positions == "rope-vjepa2":
         # V-JEPA 2 gives a and b different angles. That is no longer a rotation, but its released
-        # weights were trained with it. In all other models the two are the same.
-        index_a, index_b = 2 * index_a % per_axis, (2 * index_b + 1) % per_axis
-    both = torch.cat([angles(index_a), angles(index_b)], dim=-1)  # (B, N, head_width)
-    both = both[:, :, None]  # all heads share it
-    return both.cos(), both.sin()
+        # weights were trained with it.
+        index = torch.stack([2 * index[0], 2 * index[1] + 1]) % per_axis
+    frequencies = config.theta ** (-index / per_axis)  # fast ones tell near tokens apart
+    angles = positions[:, :, None, :, None] * frequencies[:, None]  # (B, N, 2, 3, per_axis)
+    angles = F.pad(angles.flatten(-2), (0, pairs - 3 * per_axis))  # pairs left over stand still
+    angles = angles.flatten(-2)[:, :, None]  # (B, N, 1, head_width), which all heads share
+    return angles.cos(), angles.sin()
 
 
 def sincos(positions: Tensor, width: int) -> Tensor:

@@ -61,7 +61,7 @@ def test_rope_is_a_complex_rotation_for_each_axis():
     x, where = torch.randn(1, 1, 1, 64), torch.tensor([[[3.0, 5, 7]]])
     angles = [p * 10_000 ** (-2 * i / 20) for p in (3, 5, 7) for i in range(10)] + [0, 0]
     expected = torch.complex(x[..., :32], x[..., 32:]) * torch.exp(1j * torch.tensor(angles))
-    turned = model.rotate(x, model.rope_table(where, 64, model.SIZES["L"]))
+    turned = model.rotate(x, *model.rope_table(where, 64, model.SIZES["L"]))
     torch.testing.assert_close(turned, torch.cat([expected.real, expected.imag], dim=-1))
 
 
