@@ -58,18 +58,20 @@ def draw(kind: str, grid: Grid, rng: Generator) -> list[Mask]:
 
     The paper's section 1.3 can be read as one union of all blocks, but its code keeps two masks.
     """
+    if kind in ("block", "causal"):
+        causal = kind == "causal"
+        short_range = blocks(grid, rng, count=8, scale=0.15, causal=causal)
+        long_range = blocks(grid, rng, count=2, scale=0.7, causal=causal)
+        return [short_range, long_range]
+    if kind == "random":
+        return [random(grid, rng)]
     if kind == "future":
         # See 6 to 10 frames of 16. With fewer, many objects have not yet come in to be predicted.
         shortest = max(1, grid.time * 3 // 8)
         longest = max(1, grid.time * 5 // 8)
         time_steps = int(rng.integers(shortest, longest + 1))
         return [future(grid, time_steps * TUBELET)]
-    if kind == "random":
-        return [random(grid, rng)]
-    causal = kind == "causal"
-    short_range = blocks(grid, rng, count=8, scale=0.15, causal=causal)
-    long_range = blocks(grid, rng, count=2, scale=0.7, causal=causal)
-    return [short_range, long_range]
+    raise NotImplementedError(f"the mask {kind!r} is in KINDS, and needs a branch in draw")
 
 
 def future(grid: Grid, context_frames: int) -> Mask:

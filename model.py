@@ -59,6 +59,14 @@ class Config:
         """How many numbers a token's pixels are."""
         return TUBELET * self.patch * self.patch * 3
 
+    @property
+    def activations(self) -> float:
+        """How many channels of a clip the blocks that learn must keep, which sets its memory."""
+        tokens = self.grid(self.frames, self.resolution).size
+        # Over a clip's two masks the encoder gets up to half of them, and the predictor all, twice.
+        in_encoder = tokens / 2 * self.width * self.depth
+        return in_encoder + 2 * tokens * self.predictor_width * self.predictor_depth
+
     def grid(self, frames: int, resolution: int) -> Grid:
         return Grid(frames // TUBELET, resolution // self.patch, resolution // self.patch)
 
@@ -161,7 +169,7 @@ class VJEPA(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.predictor.mask_tokens.device
+        return self.encoder.embed.weight.device
 
 
 class Encoder(nn.Module):
@@ -390,12 +398,14 @@ def load(path: Path | str) -> VJEPA:
     path = checkpoint.file_in(path)
     saved = checkpoint.read_vjepa(path, ["config", *PARTS])
     with checkpoint.strictly(path):
-        return assemble(Config(**saved["config"]), saved)
+        config = Config(**saved["config"])
+    return assemble(config, saved, path)
 
 
-def assemble(config: Config, weights: dict[str, Any]) -> VJEPA:
+def assemble(config: Config, weights: dict[str, Any], source: Path | str) -> VJEPA:
     with torch.device("meta"):  # spend no time or memory on weights that are about to be replaced
         net = VJEPA(config)
-    for part in PARTS:
-        getattr(net, part).load_state_dict(weights[part], assign=True)
-    return net
+    with checkpoint.strictly(source):
+        for part in PARTS:
+            getattr(net, part).load_state_dict(weights[part], assign=True)
+    return net.float()

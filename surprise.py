@@ -1,9 +1,10 @@
 """Measure surprise: how wrong a model is about what comes next. Videos in, scores out.
 
-    python surprise.py                       # the toy model, on the toy test
-    python surprise.py --data intphys        # or intphys-test, grasp, inflevel, intphys2
-    python surprise.py --data a.mp4 frames/  # your own: files, folders of images, lists, episodes
-    python surprise.py --data pairs/         # your own pairs: [GROUP/]{possible,impossible}/NAME
+    python surprise.py                          # the toy model, on the toy test
+    python surprise.py --data intphys           # or intphys-test, grasp, inflevel, intphys2
+    python surprise.py --data a.mp4 frames/     # your own: files, folders, lists, episodes
+    python surprise.py --data pairs/            # your own pairs: [GROUP/]{possible,impossible}/NAME
+    python surprise.py --data a.mp4 --splice    # a test that is made from any footage
 
 This is the violation-of-expectation method. Infants look longer at an event that breaks a law of
 physics than at a like one that does not. A model's prediction error plays the part of that look.
@@ -14,70 +15,61 @@ Stop it whenever you like: the same command resumes. Under torchrun the processe
 import argparse
 import hashlib
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
-from functools import partial
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 import masks
 import model
-from common import checkpoint, cli, devices, files, report, scores, scoring, tables
-from common.devices import prefetch
+from common import checkpoint, cli, devices, files, plots, score_writer, scores, tables
+from common.cli import BadInput
 from common.scores import Line
-from data import testsets
-from data.footage import Protocol, Video
-from data.testsets import TestSet
+from data import benchmarks, testsets
+from data.testsets import Protocol, TestSet, Video
 
 # --------------------------------------------------------------------------------------------------
 # Surprise, as the paper defines it
 
 
-@torch.no_grad()
-def surprise(net: model.VJEPA, clips: Tensor, context: int) -> Tensor:
-    """Eq. S2 for each of (B, T, H, W, 3) clips: see the first `context` frames, predict the rest.
+def surprise(net: model.VJEPA, clips: Tensor, contexts: Sequence[int]) -> Tensor:
+    """Eq. S2 for each length of context and each of (B, T, H, W, 3) clips: (contexts, B).
 
     It is the training loss, with a mask that hides the future. It needs no labels or fine-tuning.
     """
+    return torch.stack([errors.mean(dim=1) for errors in token_errors(net, clips, contexts)])
+
+
+@torch.no_grad()
+def token_errors(net: model.VJEPA, clips: Tensor, contexts: Sequence[int]) -> list[Tensor]:
+    """For each context: see that many frames, predict the rest, and give the (B, M) errors."""
+    clips = clips.to(net.device)
+    shared = shared_frames(clips)
     grid = net.config.grid(frames=clips.shape[1], resolution=clips.shape[2])
-    future = masks.future(grid, context).to(net.device)
-    # Block masks train two mask tokens. As in the paper's code we use the first, the short-range.
-    errors, _ = net(clips.to(net.device), [future])  # (1, B), for the one mask
-    return errors[0]
+    patches, positions = model.tokenise(clips, net.config)
+    targets = net.targets(patches, positions)  # from the whole clip, so all contexts share them
+    errors = []
+    for context in contexts:
+        future = masks.future(grid, context).to(net.device)
+        # The videos of a pair begin alike, and the same past has the same prediction.
+        is_new = shared < context
+        # Block masks train two mask tokens. As in the paper's code we use the short-range one.
+        predictions = net.predict(patches[is_new], positions, future, mask_index=0)
+        prediction = predictions[is_new.cumsum(dim=0) - 1]  # (B, M, D)
+        errors.append(net.distance(prediction, model.take(targets, future.target)))
+    return errors
 
 
-def video_surprise(net: model.VJEPA, video: Any, **flags: Any) -> Tensor:
-    """Slide a window along a video, and measure the surprise in each place: (contexts, windows).
-
-    `video` is a path, or uint8 frames of shape (T, H, W, 3). `flags` are the command's: skip,
-    window, stride, contexts and resolution.
-    """
-    # Unless the flags say otherwise, frames are kept at the rate that the model was trained at, and
-    # resized to its resolution. A window has 16 of them and moves by 2, and the contexts are 2, 4,
-    # 6, 8 and 10 frames. A video shorter than one window is refused.
-    protocol = testsets.own_protocol(
-        net.config.resolution, net.config.fps, net.config.patch, **flags
-    )
-    pictures = [picture for _, picture in testsets.one_video(video).frames(protocol)]
-    frames = torch.from_numpy(np.stack(pictures))  # (T, H, W, 3)
-
-    last_start = len(frames) - protocol.window
-    starts = list(range(0, last_start + 1, protocol.stride))
-    # This last window is our addition, so that the stride cannot step over the video's end.
-    if starts[-1] != last_start:
-        starts.append(last_start)
-
-    curves = torch.empty(len(protocol.contexts), len(starts))
-    for column, start in enumerate(starts):
-        clip = frames[start : start + protocol.window]
-        for row, context in enumerate(protocol.contexts):
-            curves[row, column] = surprise(net, clip[None], context).item()
-    return curves
+def shared_frames(clips: Tensor) -> Tensor:
+    """For how many frames each clip begins exactly as the one before it does: (B,)."""
+    same = (clips[1:] == clips[:-1]).flatten(2).all(dim=2)  # (B - 1, T)
+    return F.pad(same.cumprod(dim=1).sum(dim=1), (1, 0)).cpu()
 
 
 def avg_and_max(curves: Any) -> tuple[float, float]:
@@ -89,7 +81,7 @@ def avg_and_max(curves: Any) -> tuple[float, float]:
     # best. We do this on every test. The paper does it on IntPhys, and elsewhere picks one context
     # for each property, a figure that stats.py gives too.
     curve = np.asarray(curves, dtype=float).min(axis=0)
-    return curve.mean(), curve.max()  # Eq. S3
+    return float(curve.mean()), float(curve.max())  # Eq. S3
 
 
 def pair_accuracy(possible: np.ndarray, impossible: np.ndarray) -> float:
@@ -99,295 +91,385 @@ def pair_accuracy(possible: np.ndarray, impossible: np.ndarray) -> float:
     return 100 * float(np.mean(right + 0.5 * tied))
 
 
-# A score above 50 need not mean physics: a test may have a shortcut. Two baselines look for one.
+# --------------------------------------------------------------------------------------------------
+# A score above 50 need not mean physics: a test may have a shortcut. Three baselines look for one.
 
 
-def untrained(net: model.VJEPA, seed: int) -> model.VJEPA:
+def untrained(config: model.Config, seed: int) -> model.VJEPA:
     """The paper's baseline: the same architecture, with weights that have learned nothing."""
     torch.manual_seed(seed)
-    return model.VJEPA(net.config)
+    return model.VJEPA(config)
 
 
 def copy_surprise(clips: Tensor, context: int) -> Tensor:
-    """A baseline with no model: expect the last context frame to stay, and compare the pixels."""
+    """No model: expect the last context frame to stay, and compare the pixels."""
     last_frame = clips[:, context - 1 : context].float()
     future = clips[:, context:].float()
     return (future - last_frame).abs_().flatten(1).mean(dim=1) / 255
 
 
+class CopyLatents(nn.Module):
+    """In place of the predictor: expect the context's last representation to stay."""
+
+    def forward(self, context: Tensor, positions: Tensor, targets: Tensor, _: int) -> Tensor:
+        times = positions[0, :, 0]
+        last = context[:, times == times[-1]].float()  # (B, rows * columns, D)
+        last = F.layer_norm(last, last.shape[-1:])  # as the targets are
+        return last.repeat(1, targets.shape[1] // last.shape[1], 1)
+
+
 # --------------------------------------------------------------------------------------------------
-# The same numbers, several times faster
-#
-# The command runs this version, which computes nothing twice and never holds a whole video. A test
-# holds it equal to the plain one above.
+# The sliding window
+
+SHORT = (2, 4, 6, 8, 10)
+PROTOCOLS = {
+    # Table S3: every `skip`-th frame is kept, and a window of those moves on by 2.
+    "intphys": Protocol(skip=2, window=16, contexts=SHORT),
+    "intphys-test": Protocol(skip=2, window=16, contexts=SHORT),
+    "grasp": Protocol(skip=10, window=16, contexts=SHORT),
+    "inflevel": Protocol(skip=5, window=32, contexts=(4, 8, 12, 16, 20)),
+    # The paper has none of these.
+    "intphys2": Protocol(skip=10, window=16, contexts=(4, 6, 8, 10, 12, 14)),
+    "toy": Protocol(skip=1, window=16, contexts=(4, 8)),
+    "toy-dev": Protocol(skip=1, window=16, contexts=(4, 8)),
+    "episodes": Protocol(skip=1, window=8, contexts=(6,)),  # so that the curve has every step
+    "own": Protocol(skip=None, window=16, contexts=SHORT, last_window=True),  # at the model's rate
+}
+FLAGS = ("skip", "window", "stride", "contexts", "resolution", "fps")  # these change a protocol
 
 
-class Frame(NamedTuple):
-    time: float
-    pixels: Tensor  # (H, W, 3)
-    digest: bytes  # a hash of the pixels
+def choose_protocol(kind: str, config: model.Config, **flags: Any) -> Protocol:
+    """The protocol of a kind of test, at the model's size and rate, as the flags change it."""
+    usual = replace(PROTOCOLS[kind], resolution=config.resolution, fps=config.fps)
+    # As plain numbers, which a scores file can hold.
+    flags = {flag: np.asarray(value).tolist() for flag, value in flags.items() if value is not None}
+    for flag, value in flags.items():
+        if np.min(value) <= 0:
+            raise BadInput(f"{flag} must be above 0, not {value}")
+    window = flags.get("window", usual.window)
+    scaled = [2 * max(1, context * window // usual.window // 2) for context in usual.contexts]
+    contexts = flags["contexts"] = tuple(np.unique(flags.get("contexts", scaled)).tolist())
+    protocol = replace(usual, **flags)
+
+    for flag, frames in [("--window", window), *(("--contexts", one) for one in contexts)]:
+        if frames % masks.TUBELET:
+            raise BadInput(
+                f"{flag} {frames} is odd, and a token spans 2 frames; use an even number"
+            )
+    if contexts[-1] >= window:
+        cause = f"--contexts {contexts[-1]} leaves nothing of a window of {window} to predict"
+        raise BadInput(f"{cause}; use {window - 2} at most, or a longer --window")
+    if protocol.resolution % config.patch:
+        raise BadInput(f"--resolution {protocol.resolution} must be a multiple of {config.patch}")
+    return replace(protocol, fps=None) if protocol.skip else protocol
 
 
 class Window(NamedTuple):
-    video: Video
-    start: int
-    frames: tuple[Frame, ...]
-
-    def content(self, count: int | None = None) -> bytes:
-        """The same for any two windows whose first `count` frames have the same pixels."""
-        return b"".join(frame.digest for frame in self.frames[:count])
-
-
-SurpriseFunction = Callable[[Tensor, int], Tensor]  # like copy_surprise: clips and context to (B,)
-Measure = Callable[[list[Window], Sequence[int]], Tensor]  # windows and contexts to (contexts, B)
+    start: int  # its first frame, counted in kept frames
+    times: tuple[float, ...]
+    frames: tuple[np.ndarray, ...]
+    digests: tuple[bytes, ...]  # a hash of each frame, by which equal windows are known
 
 
 def sliding_windows(video: Video, protocol: Protocol) -> Iterator[Window]:
-    """The windows of `video_surprise`, each as soon as its last frame is decoded."""
-    recent: deque[Frame] = deque(maxlen=protocol.window)
+    """Each window as soon as its last frame is decoded, so that no video is ever held whole."""
+    recent: deque[tuple[float, np.ndarray, bytes]] = deque(maxlen=protocol.window)
     start = -protocol.window
-    for time, pixels in video.frames(protocol):
-        digest = hashlib.sha256(pixels.data).digest()[:12]
-        recent.append(Frame(time, torch.from_numpy(pixels), digest))
+    for time, frame in video.frames(protocol):
+        recent.append((time, frame, hashlib.sha256(frame.tobytes()).digest()[:12]))
         start += 1
         if start >= 0 and start % protocol.stride == 0:
-            yield Window(video, start, tuple(recent))
-    # Your own videos get one more window, which ends on the last frame. The benchmarks keep the
-    # paper's windows.
+            yield Window(start, *zip(*recent))
+    # Your own videos get one more window, so that the stride cannot step over their end.
     if protocol.last_window and start % protocol.stride:
-        yield Window(video, start, tuple(recent))
+        yield Window(start, *zip(*recent))
 
 
-def clips_of(windows: list[Window], device: torch.device) -> Tensor:
-    frames = [frame for window in windows for frame in window.frames]
-    # Windows overlap, so each frame is sent to the device once, and they are put together there.
-    distinct = {frame.digest: frame.pixels for frame in frames}
-    sent = {digest: pixels.to(device) for digest, pixels in distinct.items()}
-    clips = torch.stack([sent[frame.digest] for frame in frames])
-    return clips.unflatten(0, (len(windows), -1))  # (B, T, H, W, 3)
-
-
-def fast_surprise(net: model.VJEPA, windows: list[Window], contexts: Sequence[int]) -> Tensor:
-    """`surprise` for each context and each window."""
-    clips = clips_of(windows, net.device)
-    grid = net.config.grid(frames=clips.shape[1], resolution=clips.shape[2])
-    patches, positions = model.tokenise(clips, net.config)
-    errors = []
-    with torch.inference_mode(), devices.fastest_products(net.device):
-        # The targets come from the whole window, so all contexts share them.
-        targets = net.targets(patches, positions)
-        for context in contexts:
-            # The videos of a pair begin alike, and the same past has the same prediction.
-            pasts = [window.content(context) for window in windows]
-            distinct = list(dict.fromkeys(pasts))
-            first_with_each = [pasts.index(past) for past in distinct]
-            which_past = [distinct.index(past) for past in pasts]
-
-            future = masks.future(grid, context).to(net.device)
-            predictions = net.predict(patches[first_with_each], positions, future, mask_index=0)
-            distances = net.distance(predictions[which_past], model.take(targets, future.target))
-            errors.append(distances.mean(dim=1))
-    return torch.stack(errors)
-
-
-@torch.no_grad()
-def any_surprise(
-    function: SurpriseFunction,
-    device: torch.device,
-    batch_size: int,
-    windows: list[Window],
-    contexts: Sequence[int],
-) -> Tensor:
-    """What `fast_surprise` is for a V-JEPA, for a model of which we know only its function."""
-    errors = torch.empty(len(contexts), len(windows), dtype=torch.float64)
-    # `score_videos` keeps a scene's windows together, so it may give more than `batch_size`.
-    for first in range(0, len(windows), batch_size):
-        some = slice(first, first + batch_size)
-        clips = clips_of(windows[some], device).float()
-        for row, context in enumerate(contexts):
-            # Someone else's function may change its input, so it gets a clone.
-            given = clips if function is copy_surprise else clips.clone()
-            errors[row, some] = checked(function(given, context), len(clips))
-    return errors
-
-
-def checked(errors: Any, count: int) -> Tensor:
-    errors = torch.as_tensor(errors).cpu()
-    if errors.shape != (count,):
-        found = f"gave the shape {tuple(errors.shape)} for {cli.counted(count, 'clip')}"
-        raise cli.BadInput(f"the surprise function {found}; it must give one number for each")
-    return errors
-
-
-def score_videos(
-    measure: Measure,
-    protocol: Protocol,
-    batch_size: int,
-    videos: list[Video],
-    progress: scoring.Progress = lambda text: None,
-) -> list[Line]:
-    """Each video's curves. A window that occurs twice, anywhere among them, is measured once."""
-    lines: dict[Video, Line] = {video: {"starts": [], "spans": []} for video in videos}
-    contents: dict[Video, list[bytes]] = {video: [] for video in videos}
-
-    def batches() -> Iterator[list[Window]]:
-        batch, seen = [], set()
-        for moment in moments(videos, protocol):
-            for window in moment:
-                first, last = window.frames[0], window.frames[-1]
-                lines[window.video]["starts"].append(window.start)
-                lines[window.video]["spans"].append([round(first.time, 3), round(last.time, 3)])
-                contents[window.video].append(window.content())
-                if window.content() not in seen:
-                    seen.add(window.content())
-                    batch.append(window)
-            if len(batch) >= batch_size:
-                yield batch
-                batch = []
-        if batch:
-            yield batch
-
-    # A thread decodes the next batch while the model works on this one.
-    errors_of: dict[bytes, list[float]] = {}
-    for batch in prefetch(batches()):
-        progress(f"window at frame {batch[0].start}")
-        errors = measure(batch, protocol.contexts)  # (contexts, B)
-        for window, by_context in zip(batch, errors.T.tolist()):
-            errors_of[window.content()] = by_context
-
-    for video in videos:
-        by_window = [errors_of[content] for content in contents[video]]
-        lines[video]["surprise"] = np.transpose(by_window).tolist()
-    return [{"contexts": list(protocol.contexts), **lines[video]} for video in videos]
-
-
-def windows_in_a_batch(config: model.Config, protocol: Protocol, device: torch.device) -> int:
-    """Enough to keep the device busy."""
-    tokens = max(config.grid(protocol.window, protocol.resolution).size, 32)
-    return max(1, (32_768 if device.type == "cuda" else 2048) // tokens)
-
-
-def moments(videos: list[Video], protocol: Protocol) -> Iterator[list[Window]]:
-    """Move through the videos of a scene together, so that the same pasts meet in one batch."""
-    for _, scene in itertools.groupby(videos, key=lambda video: video.label["scene"]):
-        streams = [sliding_windows(video, protocol) for video in scene]
-        for windows in itertools.zip_longest(*streams):
-            yield [window for window in windows if window]
+def window_at(video: Video, protocol: Protocol, number: int) -> Window:
+    """That window of a video, or its last."""
+    return deque(itertools.islice(sliding_windows(video, protocol), number + 1), maxlen=1)[0]
 
 
 # --------------------------------------------------------------------------------------------------
-# A whole test, from the videos to the scores file and its summary
+# From videos to their curves
+
+Scorer = model.VJEPA | Callable[[Tensor, int], Any]  # a model, or a function like `copy_surprise`
+
+
+def clips_of(windows: Sequence[Window], device: torch.device) -> Tensor:
+    """(B, T, H, W, 3). Windows overlap, so each frame is sent to the device only once."""
+    distinct: dict[bytes, np.ndarray] = {}
+    for window in windows:
+        distinct |= dict(zip(window.digests, window.frames))
+    sent = {digest: torch.from_numpy(frame).to(device) for digest, frame in distinct.items()}
+    frames = [sent[digest] for window in windows for digest in window.digests]
+    return torch.stack(frames).unflatten(0, (len(windows), -1))
+
+
+@torch.no_grad()
+def measure(scorer: Scorer, clips: Tensor, contexts: Sequence[int]) -> Tensor:
+    """The (contexts, B) surprise of a V-JEPA, or of a model of which we know only its function."""
+    if isinstance(scorer, model.VJEPA):
+        with devices.fastest_products(clips.device):
+            return surprise(scorer, clips, contexts)
+    rows = []
+    for context in contexts:
+        given = clips.to(torch.float32, copy=scorer is not copy_surprise)  # it may change its input
+        rows.append(torch.as_tensor(scorer(given, context)))
+        if rows[-1].shape != (len(clips),):
+            found = f"gave the shape {tuple(rows[-1].shape)} for {cli.counted(len(clips), 'clip')}"
+            raise BadInput(f"the surprise function {found}; it must give one number for each")
+    return torch.stack(rows)
+
+
+def batch_size(protocol: Protocol, device: torch.device) -> int:
+    """Enough windows to keep the device busy."""
+    tokens = protocol.window // masks.TUBELET * max(protocol.resolution // 16, 3) ** 2
+    return max(1, (32_768 if device.type == "cuda" else 2048) // tokens)
+
+
+def score_videos(
+    scorer: Scorer,
+    videos: Sequence[Video],
+    protocol: Protocol,
+    device: torch.device,
+    show: Callable[[str], None] = lambda text: None,
+) -> list[Line | BadInput]:
+    """Each video's curves, or why it has none. A window that occurs twice is measured once."""
+    seen: dict[Video, list[Window]] = defaultdict(list)  # without their frames
+    broken: dict[Video, BadInput] = {}
+
+    def windows_of(video: Video) -> Iterator[Window]:
+        try:
+            _ = video.checksum  # first, so that a file that is replaced meanwhile gets no credit
+            for window in sliding_windows(video, protocol):
+                seen[video].append(window._replace(frames=()))
+                yield window
+        except BadInput as error:
+            broken[video] = error
+
+    def batches() -> Iterator[list[Window]]:
+        # The videos of a scene move on together, so that their equal pasts meet in one batch.
+        batch, known = [], set()
+        for _, scene in itertools.groupby(videos, key=lambda video: video.scene):
+            for moment in itertools.zip_longest(*map(windows_of, scene)):
+                for window in filter(None, moment):
+                    if window.digests not in known:
+                        known.add(window.digests)
+                        batch.append(window)
+                if len(batch) >= batch_size(protocol, device):
+                    yield batch
+                    batch = []
+        yield from [batch] if batch else []
+
+    errors_of: dict[tuple[bytes, ...], list[float]] = {}
+    for batch in devices.prefetch(batches()):  # a thread decodes the next batch meanwhile
+        show(f"window at frame {batch[0].start}")
+        batch.sort(key=lambda window: window.digests)  # equal pasts become neighbours
+        errors = measure(scorer, clips_of(batch, device), protocol.contexts)
+        errors_of |= dict(zip([window.digests for window in batch], errors.T.tolist()))
+
+    def line(windows: list[Window]) -> Line:
+        curves = np.transpose([errors_of[window.digests] for window in windows]).tolist()
+        average, highest = avg_and_max(curves)
+        return {
+            "contexts": list(protocol.contexts),
+            "starts": [window.start for window in windows],
+            "spans": [[round(one.times[0], 3), round(one.times[-1], 3)] for one in windows],
+            "surprise": curves,
+            "avg": average,
+            "max": highest,
+        }
+
+    return [broken.get(video) or line(seen[video]) for video in videos]
+
+
+def video_surprise(net: model.VJEPA, video: Any, **flags: Any) -> Tensor:
+    """The surprise of each window of one video: (contexts, windows).
+
+    `video` is a path, or uint8 frames of shape (T, H, W, 3). `flags` are the command's.
+    """
+    protocol = choose_protocol("own", net.config, **flags)
+    [line] = score_videos(net, [testsets.one_video(video)], protocol, net.device)
+    if isinstance(line, BadInput):
+        raise line
+    return torch.tensor(line["surprise"])
+
+
+def surprise_map(net: model.VJEPA, frames: Any, context: int, **flags: Any) -> Tensor:
+    """When and where one window surprises: the errors of its future, as (time, rows, columns)."""
+    protocol = choose_protocol("own", net.config, window=len(frames), contexts=context, **flags)
+    return error_map(net, window_at(testsets.one_video(frames), protocol, 0), context)
+
+
+def error_map(net: model.VJEPA, window: Window, context: int) -> Tensor:
+    clip = clips_of([window], net.device)
+    [errors] = token_errors(net, clip, [context])
+    side = clip.shape[2] // net.config.patch
+    return errors.view(-1, side, side).cpu()
+
+
+# --------------------------------------------------------------------------------------------------
+# A whole test, from the videos to the scores file
 
 
 def evaluate(
-    scorer: model.VJEPA | SurpriseFunction,
+    scorer: Scorer,
     data: Any = "toy",
     out: Path | str = "scores.jsonl",
     *,
     name: str | None = None,
     weights: str | None = None,
     step: int | None = None,
-    resolution: int | None = None,
-    fps: float | None = None,
+    run: str | None = None,
     device: str | torch.device | None = None,
-    dtype: str | None = None,
+    dtype: str | torch.dtype | None = None,
+    quiet: bool = False,
     **flags: Any,
 ) -> list[Line]:
     """Score a V-JEPA, or any function like `copy_surprise`. docs/surprise.md has the keywords."""
-    test = data if isinstance(data, TestSet) else TestSet(data, resolution=resolution, **flags)
+    test = TestSet(data, **{flag: flags.pop(flag) for flag in testsets.FLAGS if flag in flags})
     if isinstance(scorer, model.VJEPA):
-        config = scorer.config
-        is_toy = config.is_toy
-        patch = config.patch
-    else:  # a function gets the paper's frames, and has no patches that they must divide into
-        config = model.SIZES["L"]
-        patch = 1
-        is_toy = test.is_toy
-    device = devices.choose_device(device, small=is_toy)
-    devices.join(device)
-
-    # The protocol is which frames are kept, and the windows and contexts. The flags may change it.
-    #   your own videos   as in `video_surprise`
-    #   IntPhys, GRASP    every 2nd and every 10th frame, windows of 16, contexts 2 to 10 (Table S3)
-    #   InfLevel          every 5th frame, windows of 32, contexts 4 to 20
-    #   the toy test      every frame, windows of 16, contexts 4 and 8
-    protocol = test.protocol(resolution or config.resolution, fps or config.fps, patch)
-    batch_size = windows_in_a_batch(config, protocol, device)
-
-    measure: Measure
-    if isinstance(scorer, model.VJEPA):
-        measure = partial(fast_surprise, scorer.to(device))
-        name = name or config.name
+        config, name = scorer.config, name or scorer.config.name
+        device = devices.choose_device(device, small=config.is_toy)
         weights = weights or checkpoint.fingerprint(scorer)
         # Never bfloat16 unasked: it would round away the difference between a pair's two videos.
-        dtype = dtype or ("float16" if device.type == "cuda" else "float32")
-    else:
-        measure = partial(any_surprise, scorer, device, batch_size)
+        dtype = dtype or (torch.float16 if device.type == "cuda" else None)
+        scorer.to(device)
+    else:  # a function gets the paper's frames, and has no patches that they must divide into
+        config = replace(model.SIZES["L"], patch=1)
         name = name or getattr(scorer, "__name__", type(scorer).__name__)
-        weights = weights or fingerprint(scorer, protocol, device)
-        dtype = dtype or "float32"
+        device = devices.choose_device(device, small=test.is_toy)
+    precision = getattr(torch, str(dtype or "float32").removeprefix("torch."))
+    devices.join(device)
 
+    protocol = choose_protocol(test.kind, config, **flags)
     videos = test.videos(protocol)
-    count = cli.counted(len(videos), "video")
-    devices.print_main(f"Scoring {count} with {name} on {device} in {dtype}, into {out}")
-    score = partial(score_videos, measure, protocol, batch_size)
-    settings = {"weights": weights, "dtype": f"torch.{dtype}", **test.settings, **asdict(protocol)}
-    about = {"model": name, "settings": settings} | ({} if step is None else {"step": step})
+    settings = {"weights": weights} if weights else {}
+    settings |= {"dtype": str(precision), **test.settings, **asdict(protocol)}
+    about: Line = {"model": name, "settings": settings}
+    about |= {"step": int(step)} if step is not None else {}
+    about |= {"run": run} if run else {}
+    if not quiet:
+        count = cli.counted(len(videos), "video")
+        devices.print_main(f"Scoring {count} with {name} on {device} in {precision}, into {out}")
+
     with (
         cli.out_of_memory("lower --resolution or --window"),
-        devices.autocast(device, getattr(torch, dtype)),
+        devices.autocast(device, precision),
+        score_writer.opened(Path(out), videos, about, quiet) as file,
     ):
-        return write_scores(Path(out), videos, score, about, together=batch_size)
+        # Scores are resumed only by code that gives them: measure one finished window again.
+        if file.witness:
+            line = file.done[file.witness.label["video"]]
+            peak = int(np.argmax(np.max(line["surprise"], axis=0)))
+            clip = clips_of([window_at(file.witness, protocol, peak)], device)
+            again = measure(scorer, clip, protocol.contexts)[:, 0].tolist()
+            file.confirm(np.array(line["surprise"])[:, peak], again, torch.finfo(precision).eps)
+            if "avg" in line:
+                file.confirm([line["avg"], line["max"]], avg_and_max(line["surprise"]))
 
-
-@torch.no_grad()
-def fingerprint(function: SurpriseFunction, protocol: Protocol, device: torch.device) -> str:
-    """Know a function by what it makes of one clip, so that no other can resume its scores."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        clip = 255 * torch.rand(1, protocol.window, protocol.resolution, protocol.resolution, 3)
-        error = checked(function(clip.to(device), protocol.contexts[0]), 1)
-    return files.digest(f"{error.item():.5g}", length=16)
-
-
-def write_scores(
-    out: Path,
-    videos: Sequence[Video],
-    score: Callable[..., list[Line]],
-    about: Line,
-    **options: Any,
-) -> list[Line]:
-    """Append a line for each video that the file lacks, and sum them all up."""
-    lines, failures = scoring.fill(out, videos, score, about, **options)
-    if lines:  # only the main process has them
-        summarise(lines, videos, out)
-    scoring.tell_of(failures)
+        for some in file.todo(together=batch_size(protocol, device)):
+            file.append(some, score_videos(scorer, some, protocol, device, file.show))
+        lines = file.lines()
+        if devices.IS_MAIN and not quiet:
+            summarise(lines, Path(out), Drawer(scorer, videos, protocol))
     return lines
 
 
-def summarise(lines: list[Line], videos: Sequence[Video], out: Path) -> None:
-    stills = report.stills_of(videos)
+# --------------------------------------------------------------------------------------------------
+# What it prints and draws
 
-    # Pairs come in groups, such as IntPhys's blocks. As in the paper's code, each row of the table
-    # is the plain mean of its groups' accuracies.
-    if any("pair" in line for line in lines):
+DRAWN = 20  # videos or pairs that get a figure
+
+
+def summarise(lines: list[Line], out: Path, drawer: "Drawer | None" = None) -> None:
+    folder = files.beside(out, ".figures")
+    alone = [line for line in lines if "pair" not in line]
+    if len(alone) < len(lines):
         pairs = scores.pair_up(lines, out)
         averages = np.array([[avg_and_max(line["surprise"])[0] for line in pair] for pair in pairs])
+        if "dataset" not in lines[0]:  # the user's own
+            rows: list[list[str]] = []
+            for pair, (possible, impossible) in zip(pairs, averages):
+                name = pair.possible["pair"]
+                figure = drawer.draw(pair, folder, name) if drawer and len(rows) < DRAWN else ""
+                cut = [f"{one['video']} lost {one['cut']} frames" for one in pair if "cut" in one]
+                cells = [f"{possible:.4f}", f"{impossible:.4f}", verdict(pair), str(figure)]
+                rows.append([name, *cells, "".join(cut)])
+            header = ["pair", "Avg, possible", "Avg, impossible", "verdict", "figure", ""]
+            print(tables.table(header, rows[:DRAWN] if "quadruplet" in lines[0] else rows))
+
+        # Pairs come in groups, such as IntPhys's blocks. As in the paper's code, each row of the
+        # table is the plain mean of its groups' accuracies.
         accuracy = {}
         for row, groups in scores.subsets(pairs).items():
             accuracy[row] = float(np.mean([pair_accuracy(*averages[group].T) for group in groups]))
-        if "dataset" not in lines[0]:  # the user's own
-            report.each_pair(pairs, averages, stills, out)
         tables.accuracies(pairs, accuracy)
         print(f"For intervals, tests and a figure: {cli.command('stats')} {out}")
 
-    # Videos with no partner get their Avg and Max.
-    alone = [line for line in lines if "pair" not in line]
     summaries = np.array([avg_and_max(line["surprise"]) for line in alone])
-    if lines[0].get("dataset") == "intphys-test":
-        report.leaderboard(alone, summaries, out)
+    if alone and alone[0].get("dataset") == "intphys-test":
+        if len(alone) < 2 * alone[0]["whole"]:
+            print(f"This is a part of the test set, {len(alone):,} videos. Submit it all.")
+        # Avg is best for the leaderboard's relative error, and Max for its absolute error.
+        for values, ending in zip(summaries.T, [".zip", "-max.zip"]):
+            path = files.beside(out, ending)
+            benchmarks.write_submission([line["video"] for line in alone], values, path)
+            print(f"For the leaderboard: {path}")
     elif alone:
-        report.each_video(alone, summaries, stills, out)
+        rows = []
+        for line, (average, highest) in zip(alone, summaries):
+            name = line["video"]
+            figure = drawer.draw([line], folder, name) if drawer and len(rows) < DRAWN else ""
+            begin, end = line["spans"][np.min(line["surprise"], axis=0).argmax()]
+            peak = (
+                f"{begin:.1f} to {end:.1f} s" if type(end) is float else f"frames {begin} to {end}"
+            )
+            rows.append([name, f"{average:.4f}", f"{highest:.4f}", peak, str(figure)])
+        print(tables.table(["video", "Avg", "Max", "peak window", "figure"], rows))
+        print(
+            "Surprise measures how hard a video is to predict, and cannot rank different videos; "
+            "to test a model on this footage, add --splice."
+        )
+
+
+def verdict(pair: Sequence[Line]) -> str:
+    possible, impossible = (avg_and_max(line["surprise"])[0] for line in pair)
+    if impossible == possible:
+        return "a tie"
+    return "right" if impossible > possible else "wrong"
+
+
+class Drawer(NamedTuple):
+    scorer: Scorer
+    videos: Sequence[Video]
+    protocol: Protocol
+
+    def draw(self, lines: Sequence[Line], folder: Path, name: str) -> Path:
+        """The figure of a lone video or of a pair, from their lines."""
+        by_name = {video.label["video"]: video for video in self.videos}
+        videos = [by_name[line["video"]] for line in lines]
+        end = lines[0]["spans"][-1][1]
+        strips = [video.stills((np.arange(8) + 0.5) / 8 * end) for video in videos]
+        title = name if len(lines) == 1 else f"{name}: the model's verdict is {verdict(lines)}"
+
+        # A lone video's map is speckle, so a map is only ever the difference from a partner.
+        heat = None
+        if len(lines) == 2 and isinstance(self.scorer, model.VJEPA):
+            gaps = np.subtract(lines[1]["surprise"], lines[0]["surprise"])
+            row, column = np.argwhere(gaps == gaps.max())[0]
+            context = self.protocol.contexts[row]
+            possible, impossible = (window_at(one, self.protocol, int(column)) for one in videos)
+            gap = error_map(self.scorer, impossible, context)
+            gap -= error_map(self.scorer, possible, context)
+            future = slice(context, None, masks.TUBELET)
+            frames = [frame.astype(np.uint8) for frame in impossible.frames[future]]
+            heat = plots.Heat(gap.numpy(), frames, impossible.times[future])
+
+        path = folder / f"{files.plain(name)[-100:]}-{files.digest(name, 4)}.png"
+        plots.surprise(lines, strips, "seconds" if videos[0].file else "frame", title, path, heat)
+        return path
 
 
 # --------------------------------------------------------------------------------------------------
@@ -396,58 +478,78 @@ def summarise(lines: list[Line], videos: Sequence[Video], out: Path) -> None:
 
 def main() -> None:
     args = parse()
-    test = TestSet(**cli.given(args, *testsets.FLAGS))
+    data, flags = cli.given(args, *testsets.FLAGS), cli.given(args, *FLAGS)
+    test = TestSet(**data)
+    if args.fps and (args.skip or test.kind != "own"):
+        raise BadInput("--fps samples your own video files by their clock, in place of --skip")
+
     if args.copy:  # copying is less work than decoding, so it leaves half of the cores to that
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+
     for path in args.checkpoint:
-        if args.copy:
-            score_copying(path, test, args)
+        config, folder, words = model.SIZES["toy" if test.is_toy else "L"], Path("runs/copy"), []
+        if path or not args.copy or checkpoint.candidates(test.is_toy):  # copying needs no model
+            saved = checkpoint.find(path, test.is_toy)
+            devices.print_main(str(saved))
+            with checkpoint.strictly(saved.path):
+                config = model.Config(**saved.config)
+            folder, words = saved.path.parent, saved.words
+
+        scorer: Scorer
+        about: dict[str, Any]
+        if args.copy:  # it sees the frames that the model would see
+            scorer, about = copy_surprise, {"name": "copy", "weights": "copy"}
+            about |= {"resolution": config.resolution, "fps": config.fps}
+            words.append("copy")
+        elif args.untrained is not None:
+            scorer, about = untrained(config, args.untrained), {"name": "untrained"}
+            words.append(f"untrained{args.untrained}")
+        elif args.copy_latents:
+            if config.target != "latent":
+                raise BadInput(f"{saved.path}: predicts pixels, so its baseline is --copy")
+            scorer, about = model.load(saved.path), {"name": "copy-latents"}
+            scorer.add_module("predictor", CopyLatents())
+            words.append("copy-latents")
         else:
-            score_checkpoint(path, test, args)
+            scorer, about = model.load(saved.path), {"name": saved.name, **saved.origin}
+
+        out = args.out or folder / test.file_name(*words, args.dtype, **flags)
+        evaluate(scorer, out=out, device=args.device, dtype=args.dtype, **about | data | flags)
 
 
-def score_checkpoint(path: Path | None, test: TestSet, args: argparse.Namespace) -> None:
-    saved = checkpoint.find(path, test.is_toy)
-    devices.print_main(str(saved))
-    net, name, step, words = model.load(saved.path), saved.name, saved.step, saved.words
-    if args.untrained is not None:
-        net, name, step = untrained(net, args.untrained), "untrained", None
-        words.append(f"untrained{args.untrained}")
-    out = args.out or saved.path.parent / test.file_name(*words, args.dtype)
-    evaluate(net, test, out, name=name, step=step, device=args.device, dtype=args.dtype)
-
-
-def score_copying(path: Path | None, test: TestSet, args: argparse.Namespace) -> None:
-    """Copying sees the frames that the model sees, and lies beside it, if there is a model."""
-    saved = checkpoint.find(path, test.is_toy) if path else checkpoint.default(test.is_toy)
-    if saved:
-        config = model.Config(**saved.config)
-        out = args.out or saved.path.parent / test.file_name(*saved.words, "copy")
-    else:
-        config = model.SIZES["toy" if test.is_toy else "L"]
-        out = args.out or Path("runs/copy", test.file_name("copy"))
-    frames: dict[str, Any] = {"resolution": config.resolution, "fps": config.fps}
-    evaluate(copy_surprise, test, out, name="copy", weights="copy", device=args.device, **frames)
+def add_flags(parser: cli.Parser, windows: bool = True) -> None:
+    """Those of the data and the protocol, which other models' commands take too."""
+    names = ", ".join([*testsets.TOYS, *benchmarks.BENCHMARKS])
+    add, count = parser.add_argument, cli.whole(1)
+    add("--data", nargs="+", default=["toy"], help=f"{names}; or your own videos, or pairs")
+    add("--splice", action="store_true", help="make impossible videos by splicing your own")
+    add("--root", type=Path, help="where the benchmark lies (default: downloads/NAME)")
+    add("--scenes", type=count, help="score only this many (default: all, or 100 splices)")
+    add("--noise", type=float, help="the toy test's camera noise, 0 to 3 (default: 0.5)")
+    add = parser.add_argument_group("the protocol (default: the paper's)").add_argument
+    add("--skip", type=count, help="keep every SKIP-th frame")
+    add("--fps", type=cli.positive, help="frames a second of your own files (default: the model's)")
+    add("--resolution", type=cli.whole(1, 1024), help="default: the model's")
+    if windows:
+        add("--window", type=cli.whole(4, 256), help="kept frames that the model takes in at once")
+        add("--stride", type=count, help="kept frames from one window to the next")
+        add("--contexts", type=count, nargs="+", help="lengths of context to try, in kept frames")
 
 
 def parse() -> argparse.Namespace:
     parser = cli.Parser(__doc__)
-    testsets.add_flags(parser)
+    add_flags(parser)
     add = parser.add_argument
-    usual = "runs/toy for the toy test, and otherwise the newest model of real video in runs/"
-    add(
-        "--checkpoint", type=Path, nargs="+", default=[None], help=f"one or more (default: {usual})"
-    )
+    usual = "runs/toy for the toy test, and otherwise the only full-size model in runs/"
+    add("--checkpoint", type=Path, nargs="+", default=[None], help=f"default: {usual}")
     add("--out", type=Path, help="the scores file (default: beside the checkpoint)")
-    add(
-        "--dtype",
-        choices=["float32", "float16", "bfloat16"],
-        help="default: float32, or float16 on CUDA",
-    )
+    dtypes = ["float32", "float16", "bfloat16"]
+    add("--dtype", choices=dtypes, help="default: float32, or float16 on CUDA")
     devices.add_device_flag(parser)
     add = parser.add_argument_group("the baselines").add_mutually_exclusive_group().add_argument
     add("--untrained", type=cli.whole(0), metavar="SEED", help="the same model with fresh weights")
     add("--copy", action="store_true", help="no model: repeat the last context frame")
+    add("--copy-latents", action="store_true", help="no predictor: repeat the last representation")
     args = parser.parse_args()
     if args.out and len(args.checkpoint) > 1:
         parser.error("each checkpoint gets a scores file beside it, so leave out --out")

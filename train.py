@@ -11,9 +11,8 @@ import argparse
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, replace
+from contextlib import closing
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -26,11 +25,9 @@ from torch.optim import Optimizer
 
 import masks
 import model
-from common import checkpoint, cli, devices
+from common import checkpoint, cli, devices, files, log
 from common.cli import BadInput, Stopped
-from common.devices import StopRequests
-from common.progress import Progress
-from data import clips
+from data import clips, toy
 
 # --------------------------------------------------------------------------------------------------
 # The recipe
@@ -100,11 +97,12 @@ def schedule(recipe: Recipe, step: int) -> tuple[float, float, float]:
 
 
 def make_optimizers(net: model.VJEPA, recipe: Recipe, dtype: torch.dtype) -> list[Optimizer]:
-    """AdamW, and for a toy Muon too. `train_step` sets their rates, from the schedule."""
+    """AdamW, and for a toy Muon too. `update` sets their rates, from the schedule."""
     learned = {name: weight for name, weight in net.named_parameters() if weight.requires_grad}
     vectors = [weight for weight in learned.values() if weight.ndim == 1]
     names = [name for name, weight in learned.items() if weight.ndim == 2]
-    names.sort(key=lambda name: ".blocks." in name)  # the order in which checkpoints hold them
+    # Checkpoints hold an optimiser's state by position, and have always had the blocks last.
+    names.sort(key=lambda name: ".blocks." in name)
     matrices = [learned[name] for name in names]
 
     def adamw(decaying: list[nn.Parameter]) -> Optimizer:
@@ -121,68 +119,127 @@ def make_optimizers(net: model.VJEPA, recipe: Recipe, dtype: torch.dtype) -> lis
 
 
 # --------------------------------------------------------------------------------------------------
-# One step
+# The loop
 
-MicroBatch = tuple[Tensor, list[masks.Mask]]  # (B, T, H, W, 3) clips, and their masks
+SAVE_EVERY = 600.0  # seconds
 
 
-def train_step(
-    net: model.VJEPA | DDP,
+def train(
+    net: model.VJEPA,
     optimizers: list[Optimizer],
-    micro_batches: Iterable[MicroBatch],
-    count: int,
     recipe: Recipe,
-    step: int,
+    batches: clips.Loader,
     dtype: torch.dtype,
-) -> tuple[float, Tensor]:
-    """Learn from one batch, given as `count` micro-batches.
+    run: dict[str, Any],
+    out: Path,
+    keep_every: int | None,
+) -> None:
+    """Take the steps that are left. `run` is the record of those that were taken."""
+    grid = net.config.grid(net.config.frames, net.config.resolution)
+    log_every = min(10, math.ceil(recipe.steps / 100))  # a short run logs more often
+    learner = data_parallel(net) if devices.WORLD_SIZE > 1 else net
+    recent_targets: deque[Tensor] = deque(maxlen=48)  # for the collapse check
+    skipped_in_a_row, most_skipped = 0, min(20, recipe.steps)  # whose gradient is not finite
+    path, saved_at = out / checkpoint.NAME, time.monotonic()
 
-    Gives this process's loss, or NaN if the step was skipped, and targets for `collapse_check`.
-    """
-    vjepa = net.module if isinstance(net, DDP) else net
+    steps = range(run["step"], recipe.steps)
+    batches.start(steps)
+    with devices.StopRequests() as stop_requests, closing(batches), log.opened(out, run) as logger:
+        try:
+            for step in steps:
+                # The paper's batch fits on no device. So each process takes a share of it, a
+                # micro-batch at a time, and the gradients add up (gradient accumulation).
+                loss = torch.zeros((), device=net.device)
+                count = len(batches.parts)
+                for number, part in enumerate(batches.parts, start=1):
+                    stop_requests.check()
+                    with logger.waiting(f"micro-batch {number}/{count}"):
+                        videos = next(batches)  # (B, T, H, W, 3), some rows of a group of 24 clips
 
-    # The paper's batch fits on no device. So each process takes a share of it, a micro-batch at a
-    # time, and the gradients add up (gradient accumulation).
-    loss = torch.zeros((), device=vjepa.device)
-    samples = []
-    for number, (videos, their_masks) in enumerate(micro_batches, start=1):
-        # DDP (distributed data parallel) averages gradients over the processes. Once is enough.
-        syncing: AbstractContextManager[None] = nullcontext()
-        if isinstance(net, DDP) and number < count:
-            syncing = net.no_sync()
-        with syncing:
-            # bfloat16 has the range of float32, so the loss needs no scaling.
-            with devices.autocast(vjepa.device, dtype):
-                errors, targets = net(videos, their_masks)
-            share = errors.mean() / count  # Eq. S1, averaged over masks and clips
-            share.backward()
-        loss += share.detach()
-        samples.append(sample_of(targets))
+                    # Masks are drawn for the whole group. Like the clips, they depend only on the
+                    # seed and the step, so a run is the same on any hardware, and when resumed.
+                    rng = np.random.default_rng([clips.MASKS, batches.seed, step, part.group])
+                    drawn = masks.draw(recipe.mask, grid, rng)
+                    drawn = [mask.select(part.rows).to(net.device) for mask in drawn]
 
-    # As in the official code: clip only after the warm-up, and each network on its own.
-    limit = 10.0 if step > recipe.warmup * recipe.steps else math.inf
-    encoder_norm = nn.utils.clip_grad_norm_(vjepa.encoder.parameters(), limit)
-    predictor_norm = nn.utils.clip_grad_norm_(vjepa.predictor.parameters(), limit)
+                    # DDP averages the gradients of all processes. Once a step is enough.
+                    if isinstance(learner, DDP):
+                        learner.require_backward_grad_sync = number == count
+                    with devices.communicating():
+                        # bfloat16 has the range of float32, so the loss needs no scaling.
+                        with devices.autocast(net.device, dtype):
+                            errors, targets = learner(videos, drawn)
+                        share = errors.mean() / count  # Eq. S1, averaged over masks and clips
+                        share.backward()
+                    loss += share.detach()
+                    recent_targets.extend(sample_of(targets))
+
+                # As in the official code, gradients are clipped only after the warm-up.
+                lr, decay, momentum = schedule(recipe, step)
+                limit = 10.0 if step > recipe.warmup * recipe.steps else math.inf
+                learned = update(net, optimizers, lr, decay, momentum, limit)
+                logger.count(loss.item() if learned else math.nan)
+                skipped_in_a_row = 0 if learned else skipped_in_a_row + 1
+                if skipped_in_a_row == most_skipped:
+                    cause = f"{most_skipped} gradients in a row were not finite"
+                    raise BadInput(f"step {step + 1}: {cause}; {path} is left as it was")
+
+                done = step + 1
+                if done % log_every == 0 or done == recipe.steps:
+                    line: dict[str, Any] = {"lr": lr, "weight_decay": decay, "momentum": momentum}
+                    line["peak_gb"] = devices.peak_memory(net.device)
+                    if devices.IS_MAIN and len(recent_targets) > 1:
+                        line |= collapse_check(torch.stack(list(recent_targets)))
+                    logger.write(line, batches.skipped)
+
+                # Keep weights along the way, to see what was learned when.
+                if keep_every and done % keep_every == 0:
+                    save(net, [], run, out / f"step{done}.pt")
+                if done == recipe.steps or time.monotonic() - saved_at > SAVE_EVERY:
+                    save(net, optimizers, run, path)
+                    saved_at = time.monotonic()
+        except (Stopped, BadInput):  # by a signal, a dead process, or videos that cannot be read
+            if skipped_in_a_row < most_skipped:
+                save(net, optimizers, run, path)  # the weights are those of the last whole step
+            raise
+
+
+def update(
+    net: model.VJEPA,
+    optimizers: list[Optimizer],
+    lr: float,
+    decay: float,
+    momentum: float,
+    limit: float,
+) -> bool:
+    """Learn from the gradients, and let the target encoder follow. False if they are not finite."""
+    # As in the official code, each network is clipped on its own.
+    encoder_norm = nn.utils.clip_grad_norm_(net.encoder.parameters(), limit)
+    predictor_norm = nn.utils.clip_grad_norm_(net.predictor.parameters(), limit)
 
     # One gradient that is not finite would ruin the weights for good, so such a step is skipped.
     finite = math.isfinite(encoder_norm + predictor_norm)
     if finite:
-        lr, decay, momentum = schedule(recipe, step)
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr
                 group["weight_decay"] = decay if group["decays"] else 0.0
             optimizer.step()
-        vjepa.update_target(momentum)
-    if isinstance(net, DDP):
-        vjepa.zero_grad(set_to_none=False)  # the gradients stay in DDP's buffers; see below
-    else:
-        vjepa.zero_grad()
-    return loss.item() if finite else math.nan, torch.cat(samples)
+        net.update_target(momentum)
+    net.zero_grad(set_to_none=devices.WORLD_SIZE == 1)  # see `data_parallel`
+    return finite
+
+
+def save(net: model.VJEPA, optimizers: list[Optimizer], run: dict[str, Any], path: Path) -> None:
+    if not all(weight.isfinite().all() for weight in net.parameters()):
+        raise BadInput(f"step {run['step']}: the weights are not finite; {path} is left as it was")
+    if devices.IS_MAIN and run["step"] > 0:
+        states = [optimizer.state_dict() for optimizer in optimizers]
+        model.save(net, path, optimizers=states, **run)
 
 
 def data_parallel(net: model.VJEPA) -> DDP:
-    """The same model, whose backward pass averages the gradients of all processes."""
+    """Distributed data parallel (DDP): the backward pass averages all processes' gradients."""
     # DDP does that in buffers of its own. If the gradients exist from the start and are only ever
     # zeroed, they live in those buffers. Otherwise they would take as much memory again.
     for weight in net.parameters():
@@ -201,127 +258,24 @@ def data_parallel(net: model.VJEPA) -> DDP:
 def sample_of(targets: Tensor) -> Tensor:
     """Twelve tokens of each clip's (B, N, D) targets, always from the same positions."""
     positions = torch.linspace(0, targets.shape[1] - 1, 12, device=targets.device).long()
-    return targets[:, positions]
+    return targets[:, positions].nan_to_num()  # a skipped step's may not be finite
 
 
 def collapse_check(targets: Tensor) -> dict[str, Any]:
     """Do (clips, positions, D) targets still tell clips apart?"""
-    targets = targets.float().cpu()
+    targets = targets.cpu().double()
     # How much do clips differ? Compare them at one position, because a collapsed encoder may still
     # tell positions apart. The targets are normalised, so this is 1 at most.
     spread = targets.std(dim=0).mean().item()
     # In how many directions? The effective rank is exp of the entropy of the singular values.
-    differences = targets - targets.mean(dim=0)
-    singular_values = torch.linalg.svdvals(differences.flatten(0, 1))
+    X = (targets - targets.mean(dim=0)).flatten(0, 1)
+    gram = X @ X.T if len(X) < X.shape[1] else X.T @ X  # its eigenvalues are their squares
+    singular_values = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()
     shares = singular_values / singular_values.sum().clamp(min=1e-12)
     entropy = torch.special.entr(shares).sum()
     rank = entropy.exp().item()
     # The two limits are rules of thumb, far below what healthy runs show.
     return {"spread": spread, "rank": rank, "collapsed": spread < 0.01 or rank < 2}
-
-
-# --------------------------------------------------------------------------------------------------
-# The loop
-
-SAVE_EVERY = 600.0  # seconds
-MOST_SKIPPED = 20  # steps in a row whose gradient is not finite, before giving up
-
-
-def train(
-    net: model.VJEPA,
-    recipe: Recipe,
-    batches: clips.Loader,
-    dtype: torch.dtype,
-    settings: dict[str, Any],
-    out: Path,
-    keep_every: int | None = None,
-) -> None:
-    optimizers = make_optimizers(net, recipe, dtype)
-    grid = net.config.grid(net.config.frames, net.config.resolution)
-    count = len(batches.parts)  # micro-batches in a step
-    log_every = min(10, math.ceil(recipe.steps / 100))  # a short run logs more often
-    path = out / checkpoint.NAME
-
-    # Resume, if this very command has run before. Clips and masks depend on nothing but the seed
-    # and the step, so the run then continues exactly as an unbroken one would.
-    saved = checkpoint.resume(path, settings) or {}
-    if saved:
-        clips.check_contents(batches.source, saved.get("contents", []), saved["skipped"])
-        net.load_state_dict(model.assemble(net.config, saved).state_dict())
-        for optimizer, state in zip(optimizers, saved["optimizers"], strict=True):
-            optimizer.load_state_dict(state)
-        devices.print_main(f"{path} is at step {saved['step']} of {recipe.steps}")
-    step = saved.get("step", 0)
-    progress = Progress(out, settings, saved)  # the bar and log.jsonl
-    contents = saved.get("contents") or clips.contents(batches.source)
-    del saved
-
-    def save() -> None:
-        if not all(weight.isfinite().all() for weight in net.parameters()):
-            raise BadInput(f"step {step}: the weights are not finite; {path} is left as it was")
-        if devices.IS_MAIN and step > 0:
-            states = [optimizer.state_dict() for optimizer in optimizers]
-            model.save(net, path, optimizers=states, contents=contents, **progress.state(step))
-
-    @contextmanager
-    def saving_if_stopped() -> Iterator[None]:
-        """Even in the middle of a step, the weights are those of the last whole one."""
-        try:
-            with devices.communicating():
-                yield
-        except Stopped:  # by Ctrl-C or another signal
-            save()
-            devices.fail_together(Stopped(f"stopped at step {step}"))
-        except BadInput:  # another process has died, or no video can be read
-            if skipped_in_a_row == 0:
-                save()
-            raise
-
-    def micro_batches() -> Iterator[MicroBatch]:
-        for part in batches.parts:
-            stop_requests.check()  # a step can take hours on a CPU, so look between its parts too
-            progress.micro_batch(count)
-            # A part is some rows of one group of 24 clips. Masks are drawn for the whole group,
-            # from a random stream of their own, so that they do not depend on the hardware.
-            rng = np.random.default_rng([clips.MASKS, batches.seed, step, part.group])
-            drawn = masks.draw(recipe.mask, grid, rng)
-            yield next(batches), [mask.select(part.rows).to(net.device) for mask in drawn]
-
-    learner = data_parallel(net) if devices.WORLD_SIZE > 1 else net
-    recent_targets: deque[Tensor] = deque(maxlen=48)
-    skipped_in_a_row = 0
-    saved_at = time.monotonic()
-    batches.start(range(step, recipe.steps))
-    with StopRequests() as stop_requests, closing(batches), progress, saving_if_stopped():
-        while step < recipe.steps:
-            loss, targets = train_step(
-                learner, optimizers, micro_batches(), count, recipe, step, dtype
-            )
-            lr, decay, momentum = schedule(recipe, step)
-            step += 1
-
-            skipped_in_a_row = 0 if math.isfinite(loss) else skipped_in_a_row + 1
-            if skipped_in_a_row == min(MOST_SKIPPED, recipe.steps):
-                cause = f"{skipped_in_a_row} gradients in a row were not finite"
-                raise BadInput(f"step {step}: {cause}; {path} is left as it was")
-
-            # Log every few steps, with the collapse check.
-            progress.count(loss)
-            if math.isfinite(loss):
-                recent_targets.extend(targets)
-            if step % log_every == 0 or step == recipe.steps:
-                line = {"lr": lr, "weight_decay": decay, "momentum": momentum}
-                if len(recent_targets) > 1:
-                    line |= collapse_check(torch.stack(list(recent_targets)))
-                progress.log(step, line, batches.skipped)
-
-            # Keep weights along the way, to see what was learned when. Save the run now and then.
-            if keep_every and step % keep_every == 0 and devices.IS_MAIN:
-                model.save(net, out / f"step{step}.pt", **progress.state(step))
-            if step == recipe.steps or time.monotonic() - saved_at > SAVE_EVERY:
-                save()
-                saved_at = time.monotonic()
-    devices.print_main(f"Trained: {path}{progress.mishaps()}")
 
 
 # --------------------------------------------------------------------------------------------------
@@ -378,11 +332,9 @@ def orthogonalise(X: Tensor) -> Tensor:
 
 def compile_blocks(net: model.VJEPA) -> None:
     """All blocks share their code, so this compiles a few small graphs, for masks of any length."""
-    if devices.has_compiler(net.device):
-        devices.keep_graphs_whole()
-        for block in net.modules():
-            if isinstance(block, model.Block):
-                block.compile(dynamic=True)
+    for block in net.modules():
+        if isinstance(block, model.Block):
+            block.compile(dynamic=True)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -394,37 +346,63 @@ def main() -> None:
     start = model.load(args.init) if args.init else None
     config = choose_config(args, start)
     recipe = choose_recipe(args, config)
+    out = args.out or Path("runs", f"{config.name}-tuned" if args.init else args.size or "toy")
+    path = out / checkpoint.NAME
 
     # A clip of a video file comes from a random moment, with Table S1's random crop and flip.
     shape = clips.Shape(masks.GROUP, config.frames, config.resolution, config.fps)
     source = clips.source(shape, args.data, args.video_fraction, args.frame_fraction, args.clips)
-    micro_batch, checkpointing = fit_in_memory(config, args.activation_checkpointing)
-    parts = clips.split(recipe.batch, args.micro_batch or micro_batch, masks.GROUP)
     device = devices.choose_device(args.device, small=config.is_toy)
     dtype = devices.training_dtype(args.dtype, device)
     devices.join(device, timeout=timedelta(hours=1))
-    place = f"{devices.WORLD_SIZE} x {device.type}, {dtype}, micro-batch {parts[0].size}"
-    devices.print_main(f"Training size {config.name} on {source.name}: {place}")
 
-    # These make a run what it is, and must not change when it is resumed. The hardware may.
-    settings = {**asdict(config), **asdict(recipe), "seed": args.seed, "data": source.name}
-    settings["init"] = checkpoint.fingerprint(start) if start else None
+    # Resume, if this very command has run before. A run records which code has trained it.
+    code = files.code_digest(__file__, masks.__file__, model.__file__, clips.__file__, toy.__file__)
+    init = checkpoint.fingerprint(start) if start else None
+    run, saved = checkpoint.resume(
+        path, config, recipe, code, seed=args.seed, data=source.name, init=init
+    )
+    clips.check_contents(source, saved.get("contents", []), run["skipped"])
+    run["contents"] = saved.get("contents") or clips.contents(source)
+    if run["step"] == recipe.steps:
+        return devices.print_main("It was trained before, so there is nothing to do.")
 
     torch.manual_seed(args.seed)
     net = model.VJEPA(config)
+    if saved:
+        start = model.assemble(config, saved, path)
     if start:
         net.load_state_dict(start.state_dict())
-    del start
     net.to(device)
+    optimizers = make_optimizers(net, recipe, dtype)
+    for optimizer in optimizers if saved else []:
+        optimizer.load_state_dict(saved["optimizers"].pop(0))
+    del start, saved  # these copies take gigabytes
+
+    clips_that_fit, checkpointing = devices.fit_in_memory(
+        net, config.activations, device, dtype, args.activation_checkpointing
+    )
+    parts = clips.split(recipe.batch, args.micro_batch or clips_that_fit, masks.GROUP)
     if checkpointing:
         net.checkpoint_activations()
-    if not config.is_toy and recipe.steps * recipe.batch >= 1000:  # enough to repay a minute or two
+    repays = not config.is_toy and recipe.steps * recipe.batch >= 1000  # the minute that it takes
+    compiled = repays and devices.can_compile(device)
+    if compiled:
         compile_blocks(net)
+    devices.print_main(
+        f"Training size {config.name} on {source.name}: {devices.WORLD_SIZE} x {device.type}, "
+        f"{dtype}, micro-batch {parts[0].size}, blocks {'' if compiled else 'not '}compiled"
+    )
 
-    out = args.out or Path("runs", f"{config.name}-tuned" if args.init else args.size or "toy")
     batches = clips.Loader(source, args.seed, parts, device, args.workers)
-    with cli.out_of_memory(f"lower --micro-batch (now {parts[0].size}); the result stays the same"):
-        train(net, recipe, batches, dtype, settings, out, args.keep_every)
+    try:
+        with cli.out_of_memory(
+            f"lower --micro-batch (now {parts[0].size}); the result is the same"
+        ):
+            train(net, optimizers, recipe, batches, dtype, run, out, args.keep_every)
+    except Stopped:
+        devices.fail_together(Stopped(f"stopped at step {run['step']}"))
+    devices.print_main(f"Trained: {path}{checkpoint.remarks(run)}")
 
 
 def choose_config(args: argparse.Namespace, start: model.VJEPA | None) -> model.Config:
@@ -447,34 +425,6 @@ def choose_recipe(args: argparse.Namespace, config: model.Config) -> Recipe:
         start_lr, final_lr = scale * recipe.start_lr, scale * recipe.final_lr
         recipe = replace(recipe, start_lr=start_lr, peak_lr=args.lr, final_lr=final_lr)
     return recipe
-
-
-def fit_in_memory(config: model.Config, checkpointing: bool | None = None) -> tuple[int, bool]:
-    """A micro-batch for a GPU of 24 GB. It also chooses activation checkpointing, if given None."""
-    if config.is_toy:
-        return masks.GROUP, bool(checkpointing)
-    with torch.device("meta"):  # shapes without memory
-        net = model.VJEPA(config)
-    # A weight takes 4 bytes. One that learns has a gradient, AdamW's two moments and a copy in
-    # bfloat16 too. Of the 24 GB, CUDA itself and the gaps between tensors get 3.
-    learned = sum(weight.numel() for weight in net.parameters() if weight.requires_grad)
-    frozen = sum(weight.numel() for weight in net.target_encoder.parameters())
-    free_bytes = 21e9 - 18 * learned - 4 * frozen
-
-    # For the backward pass a block keeps about 60 bytes for each channel of each token. Over a
-    # clip's two masks, the encoder gets up to half of the tokens, and the predictor all, twice.
-    tokens = config.grid(config.frames, config.resolution).size
-    encoder_activations = tokens / 2 * config.width * config.depth
-    predictor_activations = 2 * tokens * config.predictor_width * config.predictor_depth
-    bytes_per_clip = 60 * (encoder_activations + predictor_activations)
-
-    if checkpointing is None:
-        checkpointing = free_bytes < 4 * bytes_per_clip  # under 4 clips leave a GPU partly idle
-    if checkpointing:  # then it keeps every block's input, and all of only one block
-        bytes_per_clip /= 8
-    clips_that_fit = int(free_bytes // bytes_per_clip)
-    micro_batch = min(max(clips_that_fit, 1), 8)
-    return micro_batch, checkpointing
 
 
 def parse() -> argparse.Namespace:
@@ -502,13 +452,13 @@ def parse() -> argparse.Namespace:
     devices.add_device_flag(parser)
     hardware_flags = parser.add_argument_group("the hardware (these may change when a run resumes)")
     add = hardware_flags.add_argument
-    add("--micro-batch", type=count, help="clips on a device at once, 24 at most")
+    add("--micro-batch", type=count, help="clips on a device at once (default: what fits, to 24)")
     add(
         "--activation-checkpointing",
         action=argparse.BooleanOptionalAction,
-        help="save memory by running each block twice (default: where 24 GB need it)",
+        help="save memory by running each block twice (default: where the device needs it)",
     )
-    add("--workers", type=cli.whole(0, 256), help="video decoders (default: one a core, up to 12)")
+    add("--workers", type=cli.whole(0, 256), help="video decoders (default: one for each core)")
     add("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where it is native")
     return parser.parse_args()
 

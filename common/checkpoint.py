@@ -4,27 +4,29 @@ import copy
 import glob
 import hashlib
 import os
-import sys
+import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from common import files, training_log
+from common import devices, files
 from common.cli import BadInput, command, one_line
 
 Checkpoint = dict[str, Any]
 FORMAT = 1
 NAME = "checkpoint.pt"
 TOY = Path("runs/toy", NAME)
-# Settings that version 0.1 did not record: two of a V-JEPA, and two of LeWorldModel.
-UNSTATED = {"hold": 0.0, "predictor_mlp_ratio": 4.0, "encoder": "vit", "muon": False}
 HOW_TO_GET_ONE = (
     f"train one with `{command('train')}`, or get one with `{command('extras.convert')}`"
 )
+
+# --------------------------------------------------------------------------------------------------
+# Writing and reading
 
 
 def write(checkpoint: Checkpoint, path: Path) -> None:
@@ -36,7 +38,10 @@ def mapped(path: Path) -> Checkpoint:
     """Any file of tensors. They are read only when they are used, so they follow the file."""
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:  # a damaged pickle can raise nearly anything
+    except pickle.UnpicklingError as error:
+        cause = "holds objects besides tensors, which could run code if they were read"
+        raise BadInput(f"{path}: {cause}; save it again with the weights alone") from error
+    except Exception as error:  # a damaged file can raise nearly anything
         raise BadInput(f"{path}: cut short, or not a checkpoint; get a new copy") from error
     if not isinstance(checkpoint, dict):
         raise BadInput(f"{path}: holds no dictionary of weights; get a new copy")
@@ -46,8 +51,7 @@ def mapped(path: Path) -> Checkpoint:
 def read(path: Path, keys: Sequence[str] | None = None) -> Checkpoint:
     """A checkpoint, or these keys of it, copied so that nothing done to the file can change it."""
     before = version(path)
-    checkpoint = mapped(path)
-    wanted = {key: value for key, value in checkpoint.items() if keys is None or key in keys}
+    wanted = {key: value for key, value in mapped(path).items() if keys is None or key in keys}
     copied = copy.deepcopy(wanted)
     if version(path) != before:
         raise BadInput(f"{path}: changed while it was being read; try again")
@@ -63,43 +67,19 @@ def version(path: Path) -> tuple[int, int]:
 
 def read_vjepa(path: Path, keys: Sequence[str]) -> Checkpoint:
     checkpoint = read(path, ["format", *keys])
-    if "format" not in checkpoint:
-        raise BadInput(f"{path}: not a peekaboo checkpoint; {HOW_TO_GET_ONE}")
-    if checkpoint["format"] != FORMAT:
-        raise BadInput(
-            f"{path}: has format {checkpoint['format']}, which this version cannot read as a V-JEPA"
-        )
-    return checkpoint
-
-
-def resume(path: Path, settings: dict[str, Any], flag: str = "--out") -> Checkpoint | None:
-    """The checkpoint that this very command wrote before, if there is one."""
-    if not path.exists():
-        return None
-    checkpoint = read(path)
-    if "settings" not in checkpoint:
-        raise BadInput(f"{path}: holds weights, but no run that could resume; use another {flag}")
-    if changed := files.differences(UNSTATED | checkpoint["settings"], settings):
-        raise BadInput(f"{path}: holds another run ({changed}); undo that, or use another {flag}")
+    if checkpoint.get("format") != FORMAT:
+        raise BadInput(f"{path}: not a peekaboo checkpoint of format {FORMAT}; {HOW_TO_GET_ONE}")
     return checkpoint
 
 
 @contextmanager
 def strictly(source: Path | str) -> Iterator[None]:
-    """A missing, extra or misshapen weight is an error, in one line."""
+    """Around putting a file's content in its place, and never around the model's own code."""
     try:
         yield
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        cause = f"incomplete or misshapen ({one_line(error)})"
-        raise BadInput(f"{source}: {cause}; get a new copy") from error
-
-
-def fingerprint(net: nn.Module) -> str:
-    """A short name for exactly these weights."""
-    digest = hashlib.sha256(repr(net.config).encode())
-    for tensor in net.state_dict().values():
-        digest.update(tensor.cpu().contiguous().numpy().data)
-    return digest.hexdigest()[:16]
+        cause = f"does not fit the model in this code ({one_line(error)})"
+        raise BadInput(f"{source}: {cause}; use the code that wrote it, or a new copy") from error
 
 
 def file_in(path: Path | str) -> Path:
@@ -107,86 +87,130 @@ def file_in(path: Path | str) -> Path:
     return Path(path, NAME) if os.path.isdir(path) else Path(path)
 
 
+# The fields of a V-JEPA's and a LeWorldModel's first configs. A newer one changes no fingerprint.
+FINGERPRINTED = """name width depth heads predictor_heads predictor_width predictor_depth mlp
+    mlp_ratio positions theta mask_tokens init_std target patch resolution frames fps
+    actions position_std projector history head_width predictor_mlp"""
+
+
+def fingerprint(net: nn.Module) -> str:
+    """A short name for exactly these weights."""
+    config: Any = net.config
+    text = repr(config)
+    if is_dataclass(type(config)) and text.startswith("Config("):  # one of ours
+        kept = [f"{k}={v!r}" for k, v in asdict(config).items() if k in FINGERPRINTED.split()]
+        text = f"Config({', '.join(kept)})"
+    digest = hashlib.sha256(text.encode())
+    for tensor in net.state_dict().values():
+        digest.update(tensor.cpu().contiguous().numpy().data)
+    return digest.hexdigest()[:16]
+
+
+# --------------------------------------------------------------------------------------------------
+# Resuming
+
+# What a run records of itself besides its settings, as it stands before the first step.
+FRESH = {"step": 0, "skipped": [], "skipped_steps": 0, "collapsed": False, "code": [], "run": None}
+
+
+def resume(
+    path: Path, config: Any, recipe: Any, code: str, flag: str = "--out", **more: Any
+) -> tuple[Checkpoint, Checkpoint]:
+    """The record of this command's run, and what it has saved at `path`, which may be nothing.
+
+    The config, the recipe and `more` make a run what it is, and must not change. The hardware may.
+    """
+    settings = asdict(config) | asdict(recipe) | more
+    saved = read(path) if path.exists() else {}
+    if saved and "settings" not in saved:
+        raise BadInput(f"{path}: holds weights, but no run that could resume; use another {flag}")
+    run = {key: saved.get(key, value) for key, value in FRESH.items()}
+    run["settings"] = settings
+
+    if changed := files.differences(devices.from_main(run), run):
+        advice = f"give all the same command and data, with {flag} on a shared disk"
+        raise BadInput(f"the nodes differ ({changed}); {advice}")
+    if not saved:
+        return run | {"code": [code], "run": files.digest(repr([settings, code]), 12)}, saved
+
+    # A field that is newer than the file had its default.
+    defaults = {field.name: field.default for field in fields(config) + fields(recipe)}
+    if changed := files.differences(defaults | saved["settings"], settings):
+        raise BadInput(f"{path}: holds another run ({changed}); undo that, or use another {flag}")
+    if run["code"][-1:] != [code]:
+        if run["step"] == recipe.steps:
+            advice = f"to train this code, delete {path.parent} or use another {flag}"
+            raise BadInput(f"{path}: was trained by other code, or another version; {advice}")
+        run["code"] = [*(run["code"] or ["unrecorded"]), code]
+    devices.print_main(f"{path} is at step {run['step']} of {recipe.steps}{remarks(run)}")
+    return run, saved
+
+
+def remarks(run: Checkpoint) -> str:
+    """What must be said wherever a run is reported."""
+    found = {
+        "; ITS TARGETS HAD COLLAPSED": run.get("collapsed"),
+        "; other code trained its first steps": len(run.get("code", [])) > 1,
+        f"; unusable files skipped: {len(run.get('skipped', []))}": run.get("skipped"),
+        f"; non-finite steps skipped: {run.get('skipped_steps')}": run.get("skipped_steps"),
+    }
+    return "".join(remark for remark, holds in found.items() if holds)
+
+
+# --------------------------------------------------------------------------------------------------
+# Which checkpoint to use
+
+
 class Summary(NamedTuple):
-    """What a V-JEPA's checkpoint says of itself. Converted weights have no step and no data."""
+    """What a V-JEPA's checkpoint says of itself. Converted weights have no step and no run."""
 
     path: Path
     config: dict[str, Any]
-    step: int | None
-    steps: int | None
-    data: str | None
-    collapsed: bool
+    name: str  # what tables and figures call the model
+    words: list[str]  # what sets its results apart from those of others in its folder
+    origin: dict[str, Any]  # the step and the run, for its lines of scores
+    story: str
 
     def __str__(self) -> str:
-        if self.step is None:
-            return f"{self.path}: released weights"
-        health = "ITS TARGETS HAD COLLAPSED" if self.collapsed else "no collapse was seen"
-        return f"{self.path}: step {self.step} of {self.steps}, trained on {self.data}; {health}"
-
-    @property
-    def is_toy(self) -> bool:
-        return self.config["name"].startswith("toy")
-
-    @property
-    def is_a_runs_own(self) -> bool:
-        return self.path.name in (NAME, f"step{self.step}.pt")
-
-    @property
-    def name(self) -> str:
-        """What tables and figures call the model."""
-        return str(self.path.parent if self.is_a_runs_own else self.path)
-
-    @property
-    def words(self) -> list[str]:
-        """What sets its results apart from those of the other checkpoints in its folder."""
-        words = [] if self.is_a_runs_own else [self.path.stem]
-        return words if self.step == self.steps else [*words, f"step{self.step}"]
+        return f"{self.path}: {self.story}"
 
 
 def summary(path: Path) -> Summary:
-    saved = read_vjepa(path, ["config", "step", "settings", "collapsed"])
+    saved = read_vjepa(path, ["config", "settings", *FRESH])
+    step, settings = saved.get("step"), saved.get("settings", {})
+    is_a_runs_own = path.name in (NAME, f"step{step}.pt")
+    words = [] if is_a_runs_own else [path.stem]
+    if step != settings.get("steps"):
+        words.append(f"step{step}")
+
+    story = "released weights"
+    if settings:
+        log = path.with_name("log.jsonl")
+        if "collapsed" not in saved and log.exists():  # only the log tells, in version 0.1's runs
+            saved["collapsed"] = b"true" in log.read_bytes().strip().rpartition(b"\n")[2]
+        story = f"step {step} of {settings['steps']}, trained on {settings['data']}{remarks(saved)}"
+    name = (path.parent if is_a_runs_own else path).as_posix()
+    origin = {key: saved[key] for key in ("step", "run") if saved.get(key)}
     with strictly(path):
-        step, settings = saved.get("step"), saved.get("settings", {})
-        collapsed = saved.get("collapsed")
-        if collapsed is None:  # only the log tells, in the runs of version 0.1
-            collapsed = training_log.had_collapsed(path.parent, step)
-        steps, data = settings.get("steps"), settings.get("data")
-        return Summary(path, saved["config"], step, steps, data, collapsed)
+        return Summary(path, saved["config"], name, words, origin, story)
+
+
+def candidates(toy: bool) -> list[Summary]:
+    """runs/toy for the toy world, and for real video every model of full size in runs/."""
+    names = glob.glob(str(TOY) if toy else f"runs/**/{NAME}", recursive=True)  # follows links
+    found = [summary(Path(name)) for name in sorted(names)]
+    return [one for one in found if toy or not one.config["name"].startswith("toy")]
 
 
 def find(given: Path | None, toy: bool) -> Summary:
-    """The checkpoint that was named, or the one that suits the data."""
+    """The checkpoint that was named, or the only one that suits the data."""
     if given or toy:
         return summary(file_in(given or TOY))
-    ranked = best_first()
-    if ranked and not ranked[0].is_toy:
-        return ranked[0]
-    raise BadInput(
-        f"runs/ has no full-size checkpoint for real video. Train one with `{command('train')} "
-        f"--size L --data VIDEOS`, convert one with `{command('extras.convert')} "
-        "facebook/vjepa2-vitl-fpc64-256`, or name one, as in "
-        f"--checkpoint {ranked[0].name if ranked else TOY.parent}"
-    )
-
-
-def default(toy: bool) -> Summary | None:
-    """The toy for the toy world, and otherwise the best of full size, if there is one."""
-    if toy:
-        return summary(TOY) if TOY.exists() else None
-    return next((one for one in best_first() if not one.is_toy), None)
-
-
-def best_first() -> list[Summary]:
-    """The checkpoints in runs/, for real video: full size, then trained on such, then newest."""
-    candidates = []
-    for name in sorted(glob.glob(f"runs/**/{NAME}", recursive=True), key=len):  # follows links
-        try:
-            candidates.append(summary(Path(name)))
-        except BadInput as error:
-            print(f"Passing over {error}", file=sys.stderr)
-
-    def merit(one: Summary) -> tuple[bool, bool, float]:
-        real_video = one.data is None or "video file" in one.data
-        return not one.is_toy, real_video, one.path.stat().st_mtime
-
-    return sorted(candidates, key=merit, reverse=True)
+    found = candidates(toy)
+    if len(found) > 1:
+        names = ", ".join(one.name for one in found)
+        raise BadInput(f"runs/ has several models ({names}); name one with --checkpoint")
+    if not found:
+        advice = f"name a toy with --checkpoint, {HOW_TO_GET_ONE}"
+        raise BadInput(f"runs/ has no full-size model for real video; {advice}")
+    return found[0]

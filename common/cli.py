@@ -8,7 +8,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NoReturn
 
 INSTALLED = __name__.startswith("peekaboo.")  # as a package, and not run from a clone
@@ -23,7 +23,7 @@ class Stopped(Exception):
 
 
 def run(main: Callable[[], None]) -> None:
-    """Run a command, so that bad input ends in its one line and not in a traceback."""
+    """Run a command. Bad input ends in its one line, and an error in the code in its traceback."""
     try:
         with out_of_memory("close other programs, or ask for less"):
             main()
@@ -49,20 +49,19 @@ def fail(message: str) -> NoReturn:
     os._exit(1)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, torch tells of this only in the text of a plain RuntimeError."""
-    words = re.search("out of memory|can't allocate memory", str(error))
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(words))
-
-
 @contextmanager
-def out_of_memory(advice: str) -> Iterator[None]:
+def explained(pattern: str, line: str) -> Iterator[None]:
+    """torch tells of a few troubles that are no fault of the code only in an error's text."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise BadInput(f"out of memory; {advice}") from error
+        if re.search(pattern, repr(error)):
+            raise BadInput(line) from error
         raise
+
+
+def out_of_memory(advice: str) -> AbstractContextManager[None]:
+    return explained("MemoryError|out of memory|DefaultCPUAllocator", f"out of memory; {advice}")
 
 
 def one_line(error: BaseException) -> str:

@@ -1,16 +1,14 @@
-"""Where the work runs."""
+"""Where the work runs: torchrun's processes, the device and its memory, threads and signals."""
 
 import argparse
 import atexit
 import functools
 import os
 import signal
-import time
 import timeit
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
@@ -18,7 +16,7 @@ from typing import Any, NoReturn, Self, TypeVar
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
 
@@ -26,6 +24,10 @@ from common import cli
 from common.cli import BadInput, Stopped
 
 T = TypeVar("T")
+
+# --------------------------------------------------------------------------------------------------
+# The processes that torchrun starts
+
 RANK = int(os.environ.get("RANK", 0))
 WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1))
 IS_MAIN = RANK == 0  # the main process is the one that prints, and writes files
@@ -39,16 +41,10 @@ def join(device: torch.device, timeout: timedelta = timedelta(days=1)) -> None:
         atexit.register(dist.destroy_process_group)
 
 
-@contextmanager
-def communicating() -> Iterator[None]:
-    """Around code that waits for other processes. torch reports a dead one as a RuntimeError."""
-    try:
-        yield
-    except RuntimeError as error:
-        if WORLD_SIZE == 1 or cli.is_out_of_memory(error):
-            raise
-        cause = f"lost another process, or failed beside it ({cli.one_line(error)})"
-        raise cli.BadInput(f"{cause}; start all of them again to resume") from error
+def communicating() -> AbstractContextManager[None]:
+    """Around code that waits for other processes, and so fails if one of them has died."""
+    line = "lost another process; start all of them again to resume"
+    return cli.explained("gloo/transport|remote process exited", line)
 
 
 def gather(value: T) -> list[T]:
@@ -82,6 +78,12 @@ def fail_together(error: Exception) -> NoReturn:
         cli.fail("")
 
 
+# --------------------------------------------------------------------------------------------------
+# The device and the precision
+
+DRIVER = Path("/proc/driver/nvidia/version")  # it is there wherever Linux drives an NVIDIA card
+
+
 def add_device_flag(parser: argparse.ArgumentParser) -> None:
     default = "a GPU if there is one, but the CPU for a toy on a Mac"
     parser.add_argument("--device", help=f"cpu, cuda, cuda:N or mps (default: {default})")
@@ -91,41 +93,36 @@ def choose_device(name: str | torch.device | None, small: bool) -> torch.device:
     """The device of that name, or the best one here. `small` says that the model is a toy."""
     gpu = torch.accelerator.current_accelerator(check_available=True)
     kinds = ["cpu", gpu.type] if gpu else ["cpu"]
+    kind, _, number = str(name).partition(":")
+    if not gpu and kind != "cpu" and DRIVER.exists() and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        cure = "update the driver, install the torch that pytorch.org lists for it"
+        raise BadInput(f"torch cannot use this NVIDIA card; {cure}, or ask for --device cpu")
     if name is None:
         # A toy's step is too small for Apple's GPU, and several processes cannot share that GPU.
         unsuitable = kinds[-1] == "mps" and (small or WORLD_SIZE > 1)
-        name = "cpu" if unsuitable else kinds[-1]
-    kind, _, number = str(name).partition(":")
-    if kind not in kinds or not (number or "0").isdecimal():
+        kind = "cpu" if unsuitable else kinds[-1]
+    if kind not in kinds:
         raise BadInput(f"--device {name}: not on this machine; use {' or '.join(kinds)}")
-    if kind == "cpu":
-        keep_freed_memory()
     if kind != "cuda":
+        # malloc gives freed memory back to the system, and the page faults of fetching it again
+        # take a seventh of a toy's time. It keeps up to twice the largest block that it has freed.
+        torch.empty(30 * 2**20, dtype=torch.uint8)
         return torch.device(kind)
 
-    index = int(number or os.environ.get("LOCAL_RANK", "0"))
-    if index >= torch.cuda.device_count():
+    number = os.environ.get("LOCAL_RANK", number or "0")  # under torchrun, a card for each process
+    if number not in map(str, range(torch.cuda.device_count())):
         advice = "choose another --device, or use torchrun --nproc-per-node gpu"
-        raise BadInput(f"there is no GPU number {index}; {advice}")
-    torch.cuda.set_device(index)
+        raise BadInput(f"there is no GPU number {number}; {advice}")
+    torch.cuda.set_device(int(number))
     # cuDNN's attention plans again for each new length of sequence, and masks have a hundred.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    return torch.device("cuda", index)
-
-
-def keep_freed_memory() -> None:
-    """Spare a small model the page faults that take a seventh of its time on Linux.
-
-    malloc gives freed memory back to the system, and must then fetch it for the next batch. It
-    keeps up to twice the largest block that it has seen freed, so we show it a large one.
-    """
-    torch.empty(30 * 2**20, dtype=torch.uint8)
+    return torch.device(f"cuda:{number}")
 
 
 def training_dtype(name: str | None, device: torch.device) -> torch.dtype:
     """bfloat16 where the hardware has it: emulated, it is slower than float32.
 
-    Apple's GPU has it, but torch has given wrong gradients with it there.
+    Apple's GPU has it, but wrong gradients have been reported there (torch's issue 181936).
     """
     if name:
         return getattr(torch, name)
@@ -141,6 +138,45 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     if dtype == torch.float32:
         return torch.autocast(device.type, enabled=False)
     return torch.autocast(device.type, dtype)
+
+
+# --------------------------------------------------------------------------------------------------
+# Memory
+
+
+def capacity(device: torch.device) -> float:
+    """The bytes that training may use. A CPU gains nothing from more than a few clips at once."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return torch.mps.recommended_max_memory() if device.type == "mps" else 24e9
+
+
+def fit_in_memory(
+    net: nn.Module,
+    activations: float,
+    device: torch.device,
+    dtype: torch.dtype,
+    checkpointing: bool | None,
+) -> tuple[int, bool]:
+    """How many clips of so many activations fit. It also chooses checkpointing, if given None."""
+    # A weight takes 4 bytes. One that learns has a gradient, AdamW's two moments and a copy in
+    # bfloat16 too. CUDA itself and the gaps between tensors get an eighth of the smallest card.
+    weights = sum(p.numel() * (18 if p.requires_grad else 4) for p in net.parameters())
+    free_bytes = 7 / 8 * min(gather(capacity(device))) - weights
+
+    # For the backward pass a block keeps about 30 numbers for each channel of each token. Apple's
+    # GPU also keeps the weights of attention, which are several times as many.
+    bytes_per_clip = (120 if device.type == "mps" else 30) * dtype.itemsize * activations
+    if checkpointing is None:
+        checkpointing = free_bytes < 4 * bytes_per_clip  # under 4 clips leave a GPU partly idle
+    if checkpointing:  # then it keeps every block's input, and all of only one block
+        bytes_per_clip /= 8
+    return max(1, int(free_bytes / bytes_per_clip)), checkpointing
+
+
+def peak_memory(device: torch.device) -> float | None:
+    """The most gigabytes that tensors have taken on a CUDA card."""
+    return torch.cuda.max_memory_allocated(device) / 1e9 if device.type == "cuda" else None
 
 
 def cores() -> int:
@@ -170,18 +206,28 @@ def memory_limits(root: Path = Path("/")) -> Iterator[int]:
                     yield int(file.read_text())
 
 
-def has_compiler(device: torch.device) -> bool:
-    try:
-        torch.compile(torch.sin)(torch.zeros(2, device=device))
-    except RuntimeError:
-        return False
-    return True
+# --------------------------------------------------------------------------------------------------
+# Speed
 
 
-def keep_graphs_whole() -> None:
-    """Under DDP, torch cuts compiled code up, to send gradients early. A block is small enough."""
+def can_compile(device: torch.device) -> bool:
+    """torch.compile needs a C++ compiler, and calls its support of Apple's GPU incomplete."""
+    # Under DDP, torch cuts compiled code up, to send gradients early. A block is small enough.
     with suppress(AttributeError):  # the setting is private
         torch._dynamo.config.optimize_ddp = False
+    with suppress(RuntimeError):
+        torch.compile(torch.sin)(torch.zeros(2, device=device))
+        return device.type != "mps"
+    return False
+
+
+def prefetch(items: Iterator[T]) -> Iterator[T]:
+    """The same items, each made in a thread while the one before is in use."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
 
 
 # On some AMD processors, torch's own float32 matrix product runs at half the speed of the oneDNN
@@ -216,20 +262,24 @@ def onednn_wins() -> bool:
     return 1.2 * onednn < min(timeit.repeat(lambda: F.linear(x, x), number=1, repeat=8))
 
 
+# --------------------------------------------------------------------------------------------------
+# Stopping
+
 # Ctrl-C, kill, a closed terminal, and the two with which SLURM warns of preemption.
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-EXCHANGE_EVERY = 2.0  # seconds
+NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+SIGNALS = [number for number in signal.Signals if number.name in NAMES]  # Windows has only two
 
 
 class StopRequests:
+    """Within this, a signal is only noted, so that the work can stop where it is safe to."""
+
+    requested = False
+    checks = 0
+
     def __enter__(self) -> Self:
-        self.requested = False
-        self.checks, self.due, self.exchanged_at = 0, 1, time.monotonic()
-        self.handlers = {number: signal.getsignal(number) for number in SIGNALS}
-        for number, handler in self.handlers.items():
-            nohup = number == signal.SIGHUP and handler == signal.SIG_IGN
-            if not nohup:
-                signal.signal(number, self.request)
+        # A signal that is ignored, as under nohup, stays so.
+        heeded = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+        self.handlers = {number: signal.signal(number, self.request) for number in heeded}
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -240,54 +290,8 @@ class StopRequests:
         self.requested = True
 
     def check(self) -> None:
-        """Raise Stopped if any process was asked to stop. All of them raise it in the same call.
-
-        Asking the others makes every process wait for the slowest. So they agree each time on how
-        many calls to let pass, from the pace of the last ones.
-        """
+        """Raise Stopped if any process was asked to stop. All of them raise it in the same call."""
         self.checks += 1
-        if self.checks < self.due and WORLD_SIZE > 1:
-            return
-        now = time.monotonic()
-        calls_per_second = self.checks / max(now - self.exchanged_at, 1e-6)
-        wish = min(int(calls_per_second * EXCHANGE_EVERY), 2 * self.checks)
-        requests, wishes = zip(*gather((self.requested, wish)))
-        self.checks, self.due, self.exchanged_at = 0, min(wishes), now
-        if any(requests):
+        # Asking the others makes every process wait for the slowest, so they seldom do.
+        if (WORLD_SIZE == 1 or self.checks % 8 == 0) and any(gather(self.requested)):
             raise Stopped
-
-
-THREADS = min(cores(), 16)
-POOL = ThreadPoolExecutor(THREADS)  # it starts no thread until it is given work
-
-
-def prefetch(items: Iterator[T]) -> Iterator[T]:
-    """The same items, each made in a thread while the one before is in use."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item
-
-
-def look_ahead(items: Iterable[T]) -> Iterator[T]:
-    """The same items, each taken a few turns early, so that there is work for all of `POOL`."""
-    waiting: deque[T] = deque()
-    for item in items:
-        waiting.append(item)
-        if len(waiting) > THREADS:
-            yield waiting.popleft()
-    yield from waiting
-
-
-@contextmanager
-def handling(names: Iterable[str], handler: Any) -> Iterator[None]:
-    """Within this, `handler` gets those of the signals that this system has and does not ignore."""
-    numbers = [number for number in signal.Signals if number.name in names]
-    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]  # nohup
-    before = {number: signal.signal(number, handler) for number in heeded}
-    try:
-        yield
-    finally:
-        for number, old_handler in before.items():
-            signal.signal(number, old_handler)

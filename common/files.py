@@ -1,5 +1,6 @@
-"""Naming and writing files so that nothing is lost or mixed."""
+"""Naming, locking and writing files so that nothing is lost or mixed."""
 
+import ast
 import errno
 import hashlib
 import os
@@ -35,12 +36,13 @@ def atomically(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, needed: bool = True) -> Iterator[None]:
     """Within this, no other command or thread may write `path`. The lock is a hidden file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
     try:
-        lock.acquire(timeout=0)
+        if needed:  # of several processes, only the one that writes takes it
+            lock.acquire(timeout=0)
     except filelock.Timeout:
         raise BadInput(f"{path}: another command is writing it; wait for that to end") from None
     except OSError as error:
@@ -50,21 +52,6 @@ def locked(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def claim(path: Path) -> BinaryIO:
-    """Open a file to read and to append to, unless another command has it open in this way."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    file = path.open("a+b")
-    file.seek(0)
-    try:
-        os.lockf(file.fileno(), os.F_TLOCK, 0)
-    except OSError as error:
-        if error.errno not in NO_LOCKS:
-            file.close()
-            advice = "wait, or use another --out"
-            raise BadInput(f"{path}: another command is writing it; {advice}") from error
-    return file
 
 
 def differences(there: dict[str, Any], here: dict[str, Any]) -> str:
@@ -87,6 +74,20 @@ def unique_stem(path: Path, *more: object) -> str:
 def plain(text: str) -> str:
     """Any text, as a part of a file's name."""
     return re.sub(r"[^\w-]+", "_", text)
+
+
+def code_digest(*paths: str) -> str:
+    """A short name for what these Python files do. Comments and layout do not change it."""
+    statements = []
+    for path in paths:
+        tree = ast.parse(Path(path).read_bytes())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                node.value.value = ""  # a docstring
+        statements += ast.unparse(tree).splitlines()
+    # An installed copy has other imports, and versions of Python choose other quotes.
+    kept = [line for line in statements if not re.match(r"\s*(import |from |\W*$)", line)]
+    return digest(re.sub("['\"]", "", "\n".join(kept)), length=12)
 
 
 def digest(text: str, length: int = 6) -> str:

@@ -1,12 +1,12 @@
-"""The benchmarks: where each comes from, how it lies on disk, and the paper's settings for it."""
+"""The benchmarks: where each comes from, how it lies on disk, and which videos are a pair."""
 
 import csv
 import json
-from collections import defaultdict
+import zipfile
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,20 @@ from common.cli import BadInput
 from common.scores import inflevel_event
 from data import download, find, video
 from data.download import Source
-from data.footage import ImageFolder, Protocol, Video, VideoFile, labelled
+
+Label = dict[str, Any]  # how a video's line of scores begins
+Entry = tuple[Label, Path, dict[str, Any]]  # and its file or folder, and which frames of it count
+
+
+def labelled(
+    name: str, scene: str, pair: str, possible: bool, group: str, *properties: str, **more: Any
+) -> Label:
+    names = dict(video=name, scene=scene, pair=pair, possible=possible)
+    return names | dict(group=group, properties=list(properties), **more)
+
+
+# --------------------------------------------------------------------------------------------------
+# IntPhys
 
 BLOCKS = {"O1": "object permanence", "O2": "shape constancy", "O3": "continuity"}
 OCCLUDED = {  # the files do not say: these scenes are as others have reported them
@@ -22,11 +35,11 @@ OCCLUDED = {  # the files do not say: these scenes are as others have reported t
     "O2": {1, 3, 4, 5, 7, 10, 11, 13, 14, 17, 19, 21, 27, 28, 30},
     "O3": {1, 2, 4, 8, 9, 10, 14, 18, 19, 20, 22, 23, 24, 29, 30},
 }
-FRAMES = tuple(f"scene_{number:03}.png" for number in range(1, 101))
-USED = FRAMES[:98]
+FRAMES = [f"scene_{number:03}.png" for number in range(1, 101)]
+USED = FRAMES[:98]  # as in the paper's code
 
 
-def intphys(folder: Path) -> Iterator[Video]:
+def intphys(folder: Path) -> Iterator[Entry]:
     """O1/01/{1,2,3,4}: two possible videos and two splices of them, in shuffled order."""
     for block, scene, four in quadruplets(folder):
         possible = [is_possible(path.parent / "status.json") for path in four]
@@ -41,17 +54,24 @@ def intphys(folder: Path) -> Iterator[Video]:
         for i, path in enumerate(four):
             pair = f"{name}/{1 if i in (0, partner) else 2}"
             label = labelled(f"{name}/{i + 1}", name, pair, possible[i], block, BLOCKS[block])
-            yield ImageFolder(label | {"tags": tags}, path, USED)
+            yield label | {"tags": tags}, path, {"images": USED}
 
 
-def intphys_test(folder: Path) -> Iterator[Video]:
+def intphys_test(folder: Path) -> Iterator[Entry]:
     """The same, but only the leaderboard has the labels."""
     for block, scene, four in quadruplets(folder):
         name = f"{block}/{scene.name}"
         for i, path in enumerate(four):
-            yield ImageFolder(
-                {"video": f"{name}/{i + 1}", "scene": name, "group": block}, path, USED
-            )
+            label = {"video": f"{name}/{i + 1}", "scene": name, "group": block}
+            yield label, path, {"images": USED}
+
+
+def write_submission(names: list[str], surprise: np.ndarray, path: Path) -> None:
+    """The leaderboard wants plausibilities in [0, 1]. A linear map keeps both of its errors."""
+    plausibility = 1 - (surprise - surprise.min()) / (np.ptp(surprise) or 1)
+    answer = "".join(f"{name} {value:.15f}\n" for name, value in zip(names, plausibility))
+    with zipfile.ZipFile(path, "w") as file:
+        file.writestr("answer.txt", answer)
 
 
 def quadruplets(folder: Path) -> Iterator[tuple[str, Path, list[Path]]]:
@@ -85,6 +105,9 @@ def shared_start(one: Path, other: Path) -> int:
     return len(USED)
 
 
+# --------------------------------------------------------------------------------------------------
+# GRASP, InfLevel and IntPhys 2
+
 SCENARIOS = {
     "Collision": ["collision"],
     "Continuity": ["continuity"],
@@ -99,7 +122,7 @@ SCENARIOS = {
 }
 
 
-def grasp(folder: Path) -> Iterator[Video]:
+def grasp(folder: Path) -> Iterator[Entry]:
     """P_Gravity/000.mp4 is possible, and IP_Gravity/000.mp4 is its partner."""
     files = [path for side in ("P", "IP") for path in folder.glob(f"{side}_*/*.[mM][pP]4")]
     names = {(p.parent.name.split("_", 1)[1], p.name) for p in files if not find.stray(p.name)}
@@ -110,7 +133,7 @@ def grasp(folder: Path) -> Iterator[Video]:
         pair = f"{scenario}/{Path(file).stem}"
         for side in ("P", "IP"):
             label = labelled(f"{side}_{pair}", pair, pair, side == "P", scenario, *properties)
-            yield VideoFile(label, present(folder / f"{side}_{scenario}" / file), square=True)
+            yield label, present(folder / f"{side}_{scenario}" / file), {"square": True}
 
 
 CATEGORIES = {"continuity": "object permanence", "gravity": "gravity", "solidity": "solidity"}
@@ -120,7 +143,7 @@ PAIR_LISTS = (
 )
 
 
-def inflevel(folder: Path) -> Iterator[Video]:
+def inflevel(folder: Path) -> Iterator[Entry]:
     """A list for each category pairs the videos, and says where their priming ends."""
     columns = [f"vid{n}_{key}" for n in "12" for key in ("path", "label", "end_priming_2")]
     for category in (category for category in CATEGORIES if (folder / category).is_dir()):
@@ -140,7 +163,7 @@ def inflevel(folder: Path) -> Iterator[Video]:
             event = inflevel_event(names[0])
             for name, path, possible in zip(names, paths, opposite(labels, where)):
                 label = labelled(name, event, names[0], possible, category, CATEGORIES[category])
-                yield VideoFile(label | {"tags": tags}, path, first=partial(aligned, path, starts))
+                yield label | {"tags": tags}, path, {"priming": starts}
 
 
 def aligned(path: Path, starts: dict[Path, int]) -> int:
@@ -149,7 +172,7 @@ def aligned(path: Path, starts: dict[Path, int]) -> int:
     return lengths[path] - min(lengths[each] - start for each, start in starts.items())
 
 
-def intphys2(folder: Path) -> Iterator[Video]:
+def intphys2(folder: Path) -> Iterator[Entry]:
     """metadata.csv has a row for each video. The types 1_Possible and 1_Impossible are a pair."""
     columns = ["SceneIndex", "type", "file_name", "condition", "Difficulty", "Camera"]
     pairs = defaultdict(list)
@@ -164,7 +187,7 @@ def intphys2(folder: Path) -> Iterator[Video]:
         name = conditions[0].replace("permanence", "object permanence")
         for file, possible in zip(files, opposite(list(sides), wheres[0])):
             label = labelled(file, scene, f"{scene}/{number}", possible, conditions[0], name)
-            yield VideoFile(label | {"tags": tag_lists[0]}, present(folder / file))
+            yield label | {"tags": tag_lists[0]}, present(folder / file), {}
 
 
 def rows(path: Path, columns: list[str]) -> Iterator[tuple[str, list[str]]]:
@@ -199,22 +222,22 @@ def present(path: Path) -> Path:
     return path
 
 
-@dataclass(frozen=True)
-class Benchmark:
-    videos: Callable[[Path], Iterator[Video]]
-    protocol: Protocol
+# --------------------------------------------------------------------------------------------------
+# Finding and fetching them
+
+
+class Benchmark(NamedTuple):
+    entries: Callable[[Path], Iterator[Entry]]
     pairs: int  # in the whole set
     folder: str  # the archive's folder that holds the set
     marks: tuple[str, ...]  # what that folder is known by
     source: Source | str  # a download, or how to get it
 
 
-SHORT = (2, 4, 6, 8, 10)
 INTPHYS = "https://download-intphys.cognitive-ml.fr"
 BENCHMARKS = {
     "intphys": Benchmark(
         intphys,
-        Protocol(skip=2, window=16, contexts=SHORT),
         pairs=180,
         folder="dev",
         marks=tuple(BLOCKS),
@@ -225,7 +248,6 @@ BENCHMARKS = {
     ),
     "intphys-test": Benchmark(
         intphys_test,
-        Protocol(skip=2, window=16, contexts=SHORT),
         pairs=6480,
         folder="test",
         marks=tuple(BLOCKS),
@@ -234,7 +256,6 @@ BENCHMARKS = {
     ),
     "grasp": Benchmark(
         grasp,
-        Protocol(skip=10, window=16, contexts=SHORT),
         pairs=2048,
         folder="level2",
         marks=("P_*", "IP_*"),
@@ -243,7 +264,6 @@ BENCHMARKS = {
     ),
     "inflevel": Benchmark(
         inflevel,
-        Protocol(skip=5, window=32, contexts=(4, 8, 12, 16, 20)),
         pairs=2748,
         folder="inflevel_lab",
         marks=tuple(CATEGORIES),
@@ -251,10 +271,41 @@ BENCHMARKS = {
     ),
     "intphys2": Benchmark(
         intphys2,
-        Protocol(skip=10, window=16, contexts=(4, 6, 8, 10, 12, 14)),
         pairs=506,
         folder="Main",
         marks=("metadata.csv",),
         source=Source("https://dl.fbaipublicfiles.com/IntPhys2/IntPhys2.zip"),
     ),
 }
+
+
+def entries(name: str, given: Path | None) -> list[Entry]:
+    """A benchmark's videos. A missing one is downloaded, but never into a folder in use."""
+    benchmark, root = BENCHMARKS[name], given or download.HOME / name
+    in_use = given and root.exists() and find.entries(root)
+    if not locate(benchmark, root) and not in_use:
+        if isinstance(benchmark.source, str):
+            advice = f"Put that in {root}, or say where it is with --root"
+            raise BadInput(f"{name} is not in {root}. By hand, {benchmark.source}. {advice}")
+        download.install(benchmark.source, root)
+
+    folder = locate(benchmark, root)
+    found = list(benchmark.entries(folder)) if folder else []
+    if not found:
+        advice = f"give --root its {benchmark.folder}/ folder"
+        raise BadInput(f"{root}: holds no videos of {name}; {advice}")
+    [(title, times)] = Counter(label["video"] for label, _, _ in found).most_common(1)
+    if times > 1:
+        raise BadInput(f"{folder}: its labels list {title} {times} times; restore the label file")
+    return found
+
+
+def locate(benchmark: Benchmark, root: Path) -> Path | None:
+    """The set's own folder: `root` itself, or one or two levels below it."""
+    deeper = [
+        path for path in root.glob(f"*/{benchmark.folder}") if not find.stray(path.parent.name)
+    ]
+    for folder in [root / benchmark.folder, root, *sorted(deeper)]:
+        if any(any(folder.glob(mark)) for mark in benchmark.marks):
+            return folder
+    return None

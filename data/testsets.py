@@ -1,192 +1,307 @@
-"""What --data names: the videos to score, and the protocol to score them by."""
+"""The videos to score: the toy test, a benchmark, episodes, or your videos, pairs and splices."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from os import PathLike
+import itertools
+import math
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 
 from common import devices, files
-from common.cli import BadInput, Parser, whole
-from data import download, episodes, find, own, toy_events
-from data.benchmarks import BENCHMARKS, SHORT, Benchmark
-from data.footage import ArrayVideo, EpisodeVideo, Protocol, ToyVideo, Video, labelled
+from common.cli import BadInput
+from data import benchmarks, episodes, find, toy_events, video
+from data.benchmarks import BENCHMARKS, Label, labelled
+from data.episodes import Episode
+from data.toy_events import Film
+
+Timed = tuple[float, np.ndarray]  # a time, and a picture: (H, W, 3), from 0 to 255
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """How a video is scored. surprise.py has one for each kind of test."""
+
+    skip: int | None  # keep every skip-th frame; with None, pick frames by the clock, at `fps`
+    window: int  # like the stride and the contexts, in kept frames
+    contexts: tuple[int, ...]
+    stride: int = 2
+    resolution: int = 224
+    fps: float | None = None
+    last_window: bool = False  # add one that ends on the last frame, if the stride misses that
+
+
+# --------------------------------------------------------------------------------------------------
+# One video
+
+
+@dataclass(eq=False)
+class Video:
+    label: Label
+    source: Path | Film | Episode | np.ndarray | list[np.ndarray]  # a Path is a file or a folder
+    images: Sequence[str] = ()  # the folder's frames
+    square: bool = False  # keep the centre square, in place of squashing the whole frame
+    priming: dict[Path, int] | None = None  # InfLevel's pair, and the frames of each to leave out
+    limit: int | None = None  # kept frames, to match a partner's
+
+    def __str__(self) -> str:
+        return str(self.source if isinstance(self.source, Path | Episode) else self.label["video"])
+
+    @property
+    def file(self) -> Path | None:
+        """Only a video file has a clock. The times of all others are their frames' numbers."""
+        return self.source if isinstance(self.source, Path) and not self.images else None
+
+    @property
+    def scene(self) -> str:
+        """Videos that begin alike, and so are scored together."""
+        return self.label.get("quadruplet") or self.label["scene"]
+
+    def pictures(self, protocol: Protocol) -> Iterator[Timed]:
+        """The kept frames, one at a time, at the protocol's resolution."""
+        side, source, skip = protocol.resolution, self.source, protocol.skip or 1
+        if self.file:
+            first = benchmarks.aligned(self.file, self.priming) if self.priming else 0
+            for time, picture in video.read(self.file, protocol.fps, protocol.skip, first):
+                yield time, resize(picture, side, self.square)
+            return
+
+        pictures: Iterable[np.ndarray]
+        if isinstance(source, Path):
+            pictures = read_images([source / name for name in self.images[::skip]], side)
+        elif isinstance(source, Film | Episode):
+            pictures = source.pixels(side).numpy()[::skip]
+        elif isinstance(source, list):  # a splice, made of frames that were kept and resized before
+            pictures, skip = source, 1
+        else:
+            pictures = (resize(picture, side) for picture in source[::skip])
+        yield from zip(itertools.count(step=skip), pictures)
+
+    def frames(self, protocol: Protocol) -> Iterator[Timed]:
+        """The same, as far as its partner goes. There must be enough for a window."""
+        count = 0
+        for timed in itertools.islice(self.pictures(protocol), self.limit):
+            count += 1
+            yield timed
+        if count < protocol.window:
+            advice = f"--window {count // 2 * 2}" if count >= 4 else "a longer video"
+            if self.file and protocol.fps:
+                advice = f"--fps {math.ceil(protocol.window / video.length(self.file))}"
+            cause = f"gives {count} frames, fewer than one window of {protocol.window}"
+            raise BadInput(f"{self}: {cause}; use {advice}")
+
+    def stills(self, times: Iterable[float]) -> list[np.ndarray]:
+        """Pictures for a figure."""
+        if self.file:
+            return [video.still(self.file, time) for time in times]
+        if isinstance(self.source, Path):
+            return [video.image(self.source / self.images[round(time)]) for time in times]
+        pictures = dict(self.pictures(Protocol(1, 0, (), resolution=120)))
+        return [pictures[round(time)].astype(np.uint8) for time in times]
+
+    @cached_property
+    def checksum(self) -> str:
+        """Of the content, so that a changed video is never taken for one already scored."""
+        crc = 0
+        for chunk in self.content():
+            crc = zlib.crc32(chunk, crc)
+        return f"{crc:08x}"
+
+    def content(self) -> Iterator[bytes]:
+        source = self.source
+        if isinstance(source, Path):
+            for path in [source / name for name in self.images] or [source]:
+                with video.naming(path), path.open("rb") as file:
+                    while chunk := file.read(1 << 20):
+                        yield chunk
+        elif isinstance(source, Film):
+            yield source.bodies.tobytes() + repr([source.noise, source.seed]).encode()
+        else:
+            for frames in source.chunks() if isinstance(source, Episode) else source:
+                yield frames.tobytes()
+
+
+def one_video(given: Any, label: Label | None = None) -> Video:
+    """A file, a folder of images, or frames in an array or a tensor."""
+    if isinstance(given, str | os.PathLike):
+        path = Path(given)
+        if not (path.is_file() or path.is_dir()):  # this also keeps out pipes, which could hang
+            raise BadInput(f"{path}: no such video, folder or benchmark; see --help")
+        label = label or {"video": path.as_posix(), "scene": path.as_posix()}
+        return Video(label, path, find.images_in(path) if path.is_dir() else ())
+
+    frames: Any = np.asarray(given.cpu() if torch.is_tensor(given) else given)
+    if frames.ndim != 4 or frames.shape[-1] != 3 or not frames.size:
+        hint = "; their channels seem to come first" if 3 in frames.shape[:2] else ""
+        raise BadInput(f"frames must have the shape (T, H, W, 3), not {frames.shape}{hint}")
+    # Fractions may run to 1 or to 255, and nothing tells for certain which.
+    if not np.array_equal(frames, frames.astype(np.uint8)) or frames.dtype == bool:
+        found = f"these are {frames.dtype} from {frames.min():.3g} to {frames.max():.3g}"
+        raise BadInput(f"frames must be uint8, from 0 to 255; {found}")
+    return Video({"video": "the array", "scene": ""}, frames)
+
+
+def resize(picture: np.ndarray, side: int, square: bool = False) -> np.ndarray:
+    """As the paper's evaluation does it: bilinear, in floating point, with no antialiasing."""
+    if square:
+        shortest = min(picture.shape[:2])
+        top, left = ((length - shortest) // 2 for length in picture.shape[:2])
+        picture = picture[top : top + shortest, left : left + shortest]
+    pixels = torch.from_numpy(picture.astype(np.float32, order="C"))[None].movedim(-1, 1)
+    resized = F.interpolate(pixels, (side, side), mode="bilinear")
+    return resized.movedim(1, -1)[0].contiguous().numpy()
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image file, which equals any other with the same bytes."""
+
+    content: bytes
+    path: Path = field(compare=False)
+
+
+@lru_cache(maxsize=64)  # the four videos of an IntPhys scene are read together, and share frames
+def decoded(image: Image, side: int) -> np.ndarray:
+    return resize(video.image(image.path), side)
+
+
+def read_images(paths: list[Path], side: int) -> Iterator[np.ndarray]:
+    """Sixteen at a time, on all cores."""
+    with ThreadPoolExecutor(devices.cores()) as threads:
+        for first in range(0, len(paths), 16):
+            images = [Image(path.read_bytes(), path) for path in paths[first : first + 16]]
+            yield from threads.map(decoded, images, itertools.repeat(side))
+
+
+# --------------------------------------------------------------------------------------------------
+# A test: what --data names
 
 # Training draws from none of these seeds. Tune on toy-dev, and report on toy.
 TOYS = {"toy": 1001, "toy-dev": 1002}
 TOY_SCENES = 50  # for each property and condition, so 100 pairs
 TOY_NOISE = 0.5  # the level at which results are reported
-PROTOCOL = ("skip", "window", "stride", "contexts", "resolution")
-FLAGS = ("data", "root", "scenes", "noise", *PROTOCOL)
-
-
-def add_flags(parser: Parser, windows: bool = True) -> None:
-    names = ", ".join([*TOYS, *BENCHMARKS])
-    add = parser.add_argument
-    add("--data", nargs="+", default=["toy"], help=f"{names}; or your own videos, or pairs")
-    add("--root", type=Path, help="where the benchmark lies (default: downloads/NAME)")
-    add("--scenes", type=whole(1), help="score only this many, taken from all groups in turn")
-    add("--noise", type=float, help=f"the toy test's camera noise, 0 to 3 (default: {TOY_NOISE})")
-    add = parser.add_argument_group("the protocol (default: the paper's)").add_argument
-    add("--skip", type=whole(1), help="keep every SKIP-th frame")
-    add("--resolution", type=whole(1, 1024), help="default: the model's")
-    if windows:
-        add("--window", type=whole(4, 256), help="kept frames that the model takes in at once")
-        add("--stride", type=whole(1), help="kept frames from one window to the next")
-        add(
-            "--contexts", type=whole(1), nargs="+", help="lengths of context to try, in kept frames"
-        )
+FLAGS = ("data", "root", "scenes", "noise", "splice")
 
 
 @dataclass
 class TestSet:
-    """The fields are the flags above. Those left at None get what suits the data and the model."""
+    """The fields are flags of surprise.py."""
 
-    data: str | PathLike[str] | Sequence[str | PathLike[str]] = "toy"
-    root: str | PathLike[str] | None = None
+    data: Any = "toy"  # a name or a path, or a list of paths
+    root: str | os.PathLike[str] | None = None
     scenes: int | None = None
     noise: float | None = None
-    skip: int | None = None
-    window: int | None = None
-    stride: int | None = None
-    contexts: Sequence[int] | None = None
-    resolution: int | None = None
+    splice: bool = False
 
     def __post_init__(self) -> None:
-        several = [self.data] if isinstance(self.data, str | PathLike) else self.data
+        several = [self.data] if isinstance(self.data, str | os.PathLike) else self.data
         self.words = [str(one) for one in several]
         self.paths = [Path(word) for word in self.words]
         # A built-in set's name is a string. A Path is always a file or a folder.
         self.name = next((one for one in several if one in [*TOYS, *BENCHMARKS]), None)
+        self.kind = self.name or ("episodes" if any(map(episodes.meant, self.paths)) else "own")
         self.is_toy = self.name in TOYS
-        self.is_episodes = any(map(episodes.meant, self.paths))
-        self.is_own = not self.name and not self.is_episodes
+        self.noise_level = TOY_NOISE if self.noise is None else float(self.noise)
 
-        if self.name and len(self.paths) > 1:
-            advice = f"for a folder of that name, use ./{self.name}"
-            raise BadInput(f"{self.name} is scored on its own; {advice}")
-        if self.is_episodes and len(self.paths) > 1:
-            raise BadInput(f"{' '.join(self.words)}: episodes are scored on their own")
+        if self.kind != "own" and (len(self.paths) > 1 or self.splice):
+            advice = f"for a folder of that name, use ./{self.kind}"
+            raise BadInput(f"{self.kind} is scored on its own, and with no --splice; {advice}")
         if self.root and self.name not in BENCHMARKS:
             raise BadInput("--root says where a benchmark lies; pass your own videos to --data")
         if self.noise is not None and not (self.is_toy and 0 <= self.noise <= 3):
             raise BadInput("--noise is for the toy test alone, and runs from 0 to 3")
-        self.noise_level = TOY_NOISE if self.noise is None else float(self.noise)
-        for flag in ("scenes", *PROTOCOL):
-            value = getattr(self, flag)
-            if value is not None and np.min(value) < 1:
-                raise BadInput(f"{flag} must be 1 or more, not {value}")
+        if self.scenes is not None and self.scenes < 1:
+            raise BadInput(f"scenes must be 1 or more, not {self.scenes}")
 
     @property
     def settings(self) -> dict[str, Any]:
         """What a scores file records of the data."""
         return {"data": self.name} | ({"noise": self.noise_level} if self.is_toy else {})
 
-    def protocol(self, resolution: int, fps: float, patch: int = 1) -> Protocol:
-        """The protocol for a model of this resolution, frame rate and size of patch."""
-        if self.name in BENCHMARKS:
-            usual = BENCHMARKS[str(self.name)].protocol
-        elif self.is_toy:
-            usual = Protocol(skip=1, window=16, contexts=(4, 8))
-        elif self.is_episodes:  # one token ahead, for a curve that has every step
-            usual = Protocol(skip=1, window=8, contexts=(6,))
-        else:
-            usual = Protocol(None, 16, SHORT, fps=None if self.skip else fps, last_window=True)
-
-        window = self.window or usual.window
-        scaled = [2 * max(1, context * window // usual.window // 2) for context in usual.contexts]
-        chosen = replace(
-            usual,
-            skip=self.skip or usual.skip,
-            window=window,
-            stride=self.stride or usual.stride,
-            contexts=tuple(sorted(set(self.contexts or scaled))),
-            resolution=self.resolution or resolution,
-        )
-        check(chosen, patch)
-        return chosen
-
     def videos(self, protocol: Protocol) -> list[Video]:
-        if self.is_episodes:
+        if self.kind == "episodes":
             shortest = protocol.window * (protocol.skip or 1)
-            return list(episode_videos(self.paths[0], shortest, self.scenes))
-        if self.is_own:
-            return sample(own.videos(self.paths, protocol), self.scenes)
-        name = str(self.name)
-        found: Sequence[Video]
-        if self.is_toy:
-            found = list(toy_test(TOYS[name], self.noise_level))
-            pairs = len(found) // 2
+            return episode_videos(self.paths[0], shortest, self.scenes)
+        if self.kind in BENCHMARKS:
+            found = benchmark_videos(self.kind, Path(self.root) if self.root else None)
+        elif self.is_toy:
+            found = list(toy_test(TOYS[self.kind], self.noise_level))
         else:
-            root = Path(self.root) if self.root else None
-            # The main process does any downloading, and the others wait to find it done.
-            found = benchmark_videos(name, root) if devices.IS_MAIN else []
-            devices.gather(None)
-            found = found or benchmark_videos(name, root)
-            pairs = BENCHMARKS[name].pairs
-        for one in found:
-            one.label |= {"dataset": name, "whole": pairs}
+            found = own_videos(self.paths)
+            if self.splice:
+                found = list(splices(found, protocol, self.scenes or 100))
+            else:
+                match_partners(found, protocol)
+
+        # Each line says how many pairs the whole set has, so that a part is reported as a part.
+        paired = [one for one in found if "pair" in one.label or self.name]
+        whole = BENCHMARKS[self.kind].pairs if self.kind in BENCHMARKS else len(paired) // 2
+        for one in paired:
+            one.label |= {"whole": whole} | ({"dataset": self.name} if self.name else {})
         return sample(found, self.scenes)
 
-    def file_name(self, *more: str | None) -> str:
-        """The data, each setting that was changed, and whatever else sets these scores apart."""
+    def file_name(self, *more: str | None, **flags: Any) -> str:
+        """The data, each flag that was set, and whatever else sets these scores apart."""
         first = self.paths[0]
         if self.name:
-            words = [str(self.name)]
+            words = [self.kind]
             words += [files.digest(str(Path(self.root).resolve()))] if self.root else []
-        elif self.is_episodes:
+        elif self.kind == "episodes":
             words = [files.unique_stem(first, self.words, "")]
         else:  # a lone video may be edited and tried again; a collection is resumed as it grows
             found = [name for path in self.paths if path.exists() for name in find.videos(path)]
-            content = own.single(Path(found[0])).checksum if len(found) == 1 else None
+            content = one_video(found[0]).checksum if len(found) == 1 else None
             words = [files.unique_stem(first, self.words, {"content": content})]
-        for flag in (*PROTOCOL, "scenes", "noise"):
-            if getattr(self, flag) is not None:
-                words.append(flag + "_".join(map(str, np.ravel(getattr(self, flag)))))
+        words += ["splice"] if self.splice else []
+        for flag, value in (flags | {"scenes": self.scenes, "noise": self.noise}).items():
+            if value is not None:
+                words.append(flag + "_".join(map(str, np.ravel(value))))
         return "-".join([*words, *filter(None, more)]) + ".jsonl"
 
 
-def check(protocol: Protocol, patch: int) -> None:
-    window, longest = protocol.window, max(protocol.contexts)
-    for flag, frames in [("--window", window), *(("--contexts", c) for c in protocol.contexts)]:
-        if frames % 2:
-            raise BadInput(
-                f"{flag} {frames} is odd, and a token spans 2 frames; use an even number"
-            )
-    if longest >= window:
-        cause = f"--contexts {longest} leaves nothing of a window of {window} to predict"
-        raise BadInput(f"{cause}; use {window - 2} at most, or a longer --window")
-    if protocol.resolution % patch:
-        raise BadInput(f"--resolution {protocol.resolution} must be a multiple of {patch}")
+def in_turn(lists: Iterable[Iterable[Any]], count: int | None) -> list[Any]:
+    """The first of each list, then the second of each, and so on, up to `count`."""
+    turns = itertools.zip_longest(*lists)
+    return [one for turn in turns for one in turn if one is not None][:count]
 
 
-def own_protocol(model_resolution: int, fps: float, patch: int, **flags: Any) -> Protocol:
-    return TestSet(Path(), **flags).protocol(model_resolution, fps, patch)
-
-
-def one_video(video: Any) -> Video:
-    """A file, a folder of images, or frames in an array or a tensor."""
-    if isinstance(video, str | PathLike):
-        return own.single(Path(video))
-    frames = video.cpu() if hasattr(video, "cpu") else video
-    return ArrayVideo({"video": "the array"}, np.asarray(frames))
-
-
-def sample(found: Sequence[Video], count: int | None) -> list[Video]:
-    """The first scene of each group and tag, then the second of each, and so on."""
-    labels = {one.label["scene"]: one.label for one in found}
-    kinds: dict[str, list[str]] = defaultdict(list)
-    for scene, label in labels.items():
+def sample(found: list[Video], count: int | None) -> list[Video]:
+    """Some scenes, taken from all groups and tags in turn."""
+    kinds = defaultdict(list)
+    for scene, label in {one.label["scene"]: one.label for one in found}.items():
         kinds[repr([label.get("group"), label.get("tags")])].append(scene)
-    turns = {scene: turn for scenes in kinds.values() for turn, scene in enumerate(scenes)}
-    chosen = set(sorted(turns, key=lambda scene: turns[scene])[:count])
+    chosen = set(in_turn(kinds.values(), count))
     return [one for one in found if one.label["scene"] in chosen]
 
 
-def episode_videos(path: Path, shortest: int, count: int | None) -> list[EpisodeVideo]:
+def toy_test(seed: int, noise: float) -> Iterator[Video]:
+    for law, occluded in toy_events.CONDITIONS:
+        tag = "occluded" if occluded else "visible"
+        for number, four in enumerate(toy_events.quadruplets(seed, TOY_SCENES, law, occluded)):
+            scene = f"{law}/{tag}/{number:02}"
+            for letters, bodies in zip(toy_events.VIDEOS, four):
+                name, pair = f"{scene}/{letters}", f"{scene}/{letters[0]}"
+                label = labelled(name, scene, pair, len(letters) == 1, law, law, tags=[tag])
+                yield Video(label, Film(bodies, noise, seed, name))
+
+
+def benchmark_videos(name: str, root: Path | None) -> list[Video]:
+    # The main process does any downloading, and the others wait to find it done.
+    entries = benchmarks.entries(name, root) if devices.IS_MAIN else []
+    devices.gather(None)
+    entries = entries or benchmarks.entries(name, root)
+    return [Video(label, path, **options) for label, path, options in entries]
+
+
+def episode_videos(path: Path, shortest: int, count: int | None) -> list[Video]:
     """Some of a file's episodes. In a test they come in threes: untouched, and two perturbed."""
     found = episodes.listed(path, shortest)
     with episodes.opened(path) as file:
@@ -194,7 +309,7 @@ def episode_videos(path: Path, shortest: int, count: int | None) -> list[Episode
         kinds = [file["perturbation"][one.start] for one in sorted(found) if is_test]
     if not is_test:
         names = {f"{path.name}#{one.number}": one for one in sorted(found[: count or 100])}
-        return [EpisodeVideo({"video": name, "scene": name}, one) for name, one in names.items()]
+        return [Video({"video": name, "scene": name}, one) for name, one in names.items()]
     if kinds != [0, 1, 2] * (len(kinds) // 3):
         raise BadInput(f"{path}: its perturbations do not come in threes; record it again")
 
@@ -206,52 +321,133 @@ def episode_videos(path: Path, shortest: int, count: int | None) -> list[Episode
             pair = f"{trial}/{group}"
             for name, one in [(f"{pair}/untouched", untouched), (pair, perturbed)]:
                 label = labelled(name, str(trial), pair, one is untouched, group, dataset=path.stem)
-                made.append(EpisodeVideo(label, one))
+                made.append(Video(label, one))
     return made
 
 
-def toy_test(seed: int, noise: float) -> Iterator[ToyVideo]:
-    for law, occluded in toy_events.CONDITIONS:
-        tag = "occluded" if occluded else "visible"
-        for number, four in enumerate(toy_events.quadruplets(seed, TOY_SCENES, law, occluded)):
-            scene = f"{law}/{tag}/{number:02}"
-            for name, bodies in zip(toy_events.VIDEOS, four):
-                pair = f"{scene}/{name[0]}"
-                possible = name in ("A", "B")
-                label = labelled(f"{scene}/{name}", scene, pair, possible, law, law, tags=[tag])
-                yield ToyVideo(label, bodies, noise, seed)
+# --------------------------------------------------------------------------------------------------
+# Your own videos and pairs
+
+SIDES = ("possible", "impossible")
 
 
-def benchmark_folder(name: str, given: Path | None) -> Path | None:
-    """Where a benchmark lies. A missing one is downloaded, but never into a folder in use."""
-    benchmark, root = BENCHMARKS[name], given or download.HOME / name
-    in_use = given and root.exists() and find.entries(root)
-    if not locate(benchmark, root) and not in_use:
-        if isinstance(benchmark.source, str):
-            advice = f"Put that in {root}, or say where it is with --root"
-            raise BadInput(f"{name} is not in {root}. By hand, {benchmark.source}. {advice}")
-        download.install(benchmark.source, root)
-    return locate(benchmark, root)
+def own_videos(sources: list[Path]) -> list[Video]:
+    """Every video below these paths. [GROUP/]possible/NAME and [GROUP/]impossible/NAME pair up."""
+    paired: dict[Path, Video] = {}
+    alone: dict[Path, Video] = {}
+    for source in sources:
+        folder = source if source.is_dir() else source.parent
+        for name in find.videos(source):
+            # It is spelled as the user spelled the folder, file or list that it came from.
+            path = Path(name)
+            if path.is_relative_to(os.path.abspath(folder)):
+                path = folder / path.relative_to(os.path.abspath(folder))
+            side = path.parent.name.lower()
+            if not (source.is_dir() and side in SIDES and source not in (path, path.parent)):
+                alone[path] = one_video(path)
+                continue
+            # Pairs are named from within their folder, unless that could confuse two folders'.
+            inside = path.parents[1].relative_to(source) if len(sources) == 1 else path.parents[1]
+            group = inside.as_posix() if inside.name else "pairs"
+            pair = (inside / (path.name if path.is_dir() else path.stem)).as_posix()
+            title = (inside / side / path.name).as_posix()
+            paired[path] = one_video(path, labelled(title, pair, pair, side == "possible", group))
+
+    def order(one: Video) -> Any:
+        return find.natural(one.label["pair"]), not one.label["possible"]
+
+    return sorted(paired.values(), key=order) + list(alone.values())
 
 
-def benchmark_videos(name: str, given: Path | None) -> list[Video]:
-    benchmark, folder = BENCHMARKS[name], benchmark_folder(name, given)
-    found = list(benchmark.videos(folder)) if folder else []
-    if not found:
-        advice = f"give --root its {benchmark.folder}/ folder"
-        raise BadInput(f"{given or download.HOME / name}: holds no videos of {name}; {advice}")
-    [(title, times)] = Counter(one.label["video"] for one in found).most_common(1)
-    if times > 1:
-        raise BadInput(f"{folder}: its labels list {title} {times} times; restore the label file")
-    return found
+def match_partners(found: list[Video], protocol: Protocol) -> None:
+    """Surprise changes with a video's size, rate and length, so partners must share them."""
+    for pair, group in itertools.groupby(found, key=lambda one: one.label.get("pair")):
+        if pair is None:
+            continue
+        partners = list(group)
+        both = " and ".join(map(str, partners))
+        if [one.label["possible"] for one in partners] != [True, False]:
+            cause = "has no partner of the same name on the other side, or has several"
+            raise BadInput(f"{both}: {cause}; each pair needs one possible and one impossible")
+
+        sizes, counts, rates = zip(*(measurements(one, protocol) for one in partners))
+        if sizes[0] != sizes[1]:
+            cause = f"have pictures of {sizes[0]} and {sizes[1]}, which are not equally sharp"
+            raise BadInput(f"{both}: {cause}; save them at one size")
+        if protocol.fps and rates.count(None) == 1:
+            cause = "a file is sampled by its clock, and images have none"
+            raise BadInput(f"{both}: {cause}; use one format, or sample both by frame with --skip")
+        if min(counts) < 0.9 * max(counts):
+            cause = f"give {counts[0]} and {counts[1]} frames, and a longer video has a higher peak"
+            raise BadInput(f"{both}: {cause}; cut them to one length")
+        if protocol.skip and all(rates) and min(rates) < 0.98 * max(rates):
+            cause = f"have {rates[0]:.1f} and {rates[1]:.1f} frames a second"
+            raise BadInput(f"{both}: {cause}; leave out --skip, to sample both by the clock")
+        for one, count in zip(partners, counts):
+            if count > min(counts):
+                one.limit = min(counts)
+                one.label["cut"] = count - min(counts)
 
 
-def locate(benchmark: Benchmark, root: Path) -> Path | None:
-    """The set's own folder: `root` itself, or one or two levels below it."""
-    deeper = [
-        path for path in root.glob(f"*/{benchmark.folder}") if not find.stray(path.parent.name)
-    ]
-    for folder in [root / benchmark.folder, root, *sorted(deeper)]:
-        if any(any(folder.glob(mark)) for mark in benchmark.marks):
-            return folder
-    return None
+def measurements(one: Video, protocol: Protocol) -> tuple[str, int, float | None]:
+    """Its picture's size, how many frames will be kept, and a file's frames a second."""
+    if not one.file:
+        height, width, _ = one.stills([0])[0].shape
+        return f"{width} x {height}", len(one.images[:: protocol.skip]), None
+    _, first = next(video.read(one.file))
+    height, width, _ = first.shape
+    frames, seconds = video.measure(one.file)
+    kept = (seconds - 0.001) * protocol.fps if protocol.fps else frames / (protocol.skip or 1)
+    return f"{width} x {height}", math.ceil(kept), frames / seconds
+
+
+# --------------------------------------------------------------------------------------------------
+# Splices: any footage as a test
+
+
+def splices(footage: list[Video], protocol: Protocol, count: int) -> Iterator[Video]:
+    """Quadruplets as in IntPhys: two moments of a video, A and B, and their splices AB and BA.
+
+    Both moments lie in one stretch of three windows. Stretches share no frames, so each is a scene
+    to the statistics, however many quadruplets it gives.
+    """
+    window = protocol.window
+    cut = 2 * (5 * window // 16)  # the first frame after the splice
+
+    def stretches(one: Video, side: int) -> Iterator[list[Timed]]:
+        pictures = one.pictures(replace(protocol, resolution=side))
+        small = ((time, picture.round().astype(np.uint8)) for time, picture in pictures)
+        while stretch := list(itertools.islice(small, 3 * window)):
+            yield stretch
+
+    # Moments are chosen at one small size, so that every model gets the same ones.
+    rng, choices = np.random.default_rng(0), []
+    for one in footage:
+        for number, stretch in enumerate(stretches(one, 64)):
+            at_cut = [picture.mean(axis=-1) for _, picture in stretch[cut:]]
+            usable = []
+            for a, b in itertools.combinations(range(len(stretch) - window + 1), 2):
+                if b - a >= window and np.mean(abs(at_cut[a] - at_cut[b]) > 30) >= 0.02:
+                    usable.append((one, number, a, b))  # a fiftieth of the picture differs visibly
+            choices.append([usable[i] for i in rng.permutation(len(usable))])
+    chosen = in_turn([choices[i] for i in rng.permutation(len(choices))], count)
+    if not chosen:
+        cause = f"has no two moments of {window} frames that differ visibly"
+        raise BadInput(f"{footage[0]}: {cause}; use more footage, or a higher --fps")
+
+    for one in (one for one in footage if any(choice[0] is one for choice in chosen)):
+        group = one.label["video"]
+        for number, stretch in enumerate(stretches(one, protocol.resolution)):
+            for a, b in sorted(choice[2:] for choice in chosen if choice[:2] == (one, number)):
+                A = [picture for _, picture in stretch[a : a + window]]
+                B = [picture for _, picture in stretch[b : b + window]]
+                name = f"{group}/{stretch[a][0]:.1f}+{stretch[b][0]:.1f}"
+                four = {"A": A, "AB": A[:cut] + B[cut:], "B": B, "BA": B[:cut] + A[cut:]}
+                for letters, frames in four.items():
+                    pair, possible = f"{name}/{letters[0]}", len(letters) == 1
+                    label = labelled(
+                        f"{name}/{letters}", f"{group}/{number}", pair, possible, group
+                    )
+                    made = Video(label | {"quadruplet": name}, frames)
+                    made.checksum = one.checksum
+                    yield made

@@ -5,13 +5,14 @@ objects begin as in A and end as in B, which is impossible, and BA is the revers
 (A, AB) and (B, BA), so the possible and the impossible side hold the same looks and the same moves.
 
     scenes = quadruplets(seed=1002, count=50, name="shape", occluded=True)    # (50, 4, 20, 9)
-    video = film(scenes[0, 1], resolution=30, noise=1.0, seed=1002, name="shape/occluded/00/AB")
+    video = Film(scenes[0, 1], noise=1.0, seed=1002, name="shape/occluded/00/AB").pixels(30)
 
 To add a property, give it a `case` in `two_worlds` and a place in `PROPERTIES`, or in
 `HIDEABLE` if it can also happen behind the screen.
 """
 
 import zlib
+from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
@@ -53,10 +54,17 @@ def splice(beginning: np.ndarray, end: np.ndarray) -> np.ndarray:
     return spliced
 
 
-def film(history: np.ndarray, resolution: int, noise: float, seed: int, name: str) -> Tensor:
-    """One video of the test, from its (FRAMES, 9) bodies. Its name gives it noise of its own."""
-    video = toy.render(history[None], resolution)[0]
-    return toy.add_noise(video, noise, named_rng(seed, name))
+class Film(NamedTuple):
+    """One video of the test. Its name gives it noise of its own."""
+
+    bodies: np.ndarray  # (FRAMES, 9)
+    noise: float
+    seed: int
+    name: str
+
+    def pixels(self, resolution: int) -> Tensor:
+        video = toy.render(self.bodies[None], resolution)[0]
+        return toy.add_noise(video, self.noise, named_rng(self.seed, self.name))
 
 
 def two_worlds(

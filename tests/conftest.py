@@ -1,6 +1,7 @@
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -34,6 +35,10 @@ if DEVICE == "cpu":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # tolerances and process counts here are a CPU's
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more
 torch.set_num_threads(1)
+# Under nohup or in the background these are ignored, and so would be by every command of the tests.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP"):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 hypothesis.settings.register_profile(
     "quick", max_examples=30, deadline=None, derandomize=True, database=None
 )

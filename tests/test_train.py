@@ -23,7 +23,7 @@ import masks
 import model
 import train
 from common import devices, files
-from common.cli import BadInput
+from common.cli import BadInput, Stopped
 from data import clips
 
 EXACT = ["--dtype", "float32"]
@@ -54,19 +54,21 @@ def videos():
 
 
 def during_step(monkeypatch, number, action):
-    """Do something to the model between the first two micro-batches of a step."""
-    train_step = train.train_step
+    """Do something to the model in a step's first forward pass."""
+    forward, schedule, now = model.VJEPA.forward, train.schedule, [0]
 
-    def step(net, optimizers, micro_batches, count, recipe, step, dtype):
-        def interrupted():
-            for part, micro_batch in enumerate(micro_batches):
-                yield micro_batch
-                if (step, part) == (number, 0):
-                    action(net)
+    def watched_forward(net, *given):
+        if now[0] == number:
+            now[0] = None
+            action(net)
+        return forward(net, *given)
 
-        return train_step(net, optimizers, interrupted(), count, recipe, step, dtype)
+    def watched_schedule(recipe, step):
+        now[0] = step + 1
+        return schedule(recipe, step)
 
-    monkeypatch.setattr(train, "train_step", step)
+    monkeypatch.setattr(model.VJEPA, "forward", watched_forward)
+    monkeypatch.setattr(train, "schedule", watched_schedule)
 
 
 def test_the_schedules_are_table_s1s():
@@ -152,17 +154,18 @@ def test_two_processes_equal_one(videos, command):
     torch.testing.assert_close(weights("two"), weights("one"), atol=2e-3, rtol=0)
     losses = [[row["loss"] for row in read_lines(f"{out}/log.jsonl")] for out in ("one", "two")]
     assert losses[0] == pytest.approx(losses[1], abs=1e-5)
-    assert output.count("broken.mp4") == 1 and "skipped 1 unusable file" in output
+    assert output.count("broken.mp4") == 1 and "unusable files skipped: 1" in output
     assert "short.mp4" not in output  # it is padded
 
 
-@pytest.mark.parametrize(
-    "size, stop",
-    [
-        ("toy", signal.SIGINT),
-        *(("B", signal.Signals[f"SIG{n}"]) for n in ["TERM", "HUP", "USR1", "USR2"]),
-    ],
-)
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1", "SIGUSR2"])
+def test_a_closing_terminal_and_slurms_warnings_ask_to_stop(name):
+    with devices.StopRequests() as requests, pytest.raises(Stopped):
+        signal.raise_signal(signal.Signals[name])
+        requests.check()
+
+
+@pytest.mark.parametrize("size, stop", [("toy", signal.SIGINT), ("B", signal.SIGTERM)])
 def test_a_stopped_run_resumes_exactly(small_b, attempt, command, monkeypatch, size, stop):
     usual = ["train.py", "--size", size, "--steps", 5, "--batch", 4, "--micro-batch", 2]
     command(*usual, "--out", "whole")
@@ -241,7 +244,7 @@ def test_two_nodes_train_together_and_one_may_die(command):
 def test_other_settings_never_overwrite_a_run(small_b, tiny, command, refusal):
     usual = [*small_b, "--steps", 1, "--batch", 2]
     command(*usual)
-    before = {path: path.read_bytes() for path in Path("runs").glob("*/*")}
+    before = {path: path.read_bytes() for path in Path("runs").glob("*/[!.]*")}
     for flags in [
         ["--seed", 1],
         ["--steps", 2],
@@ -252,7 +255,7 @@ def test_other_settings_never_overwrite_a_run(small_b, tiny, command, refusal):
         assert "holds another run" in refusal(*usual, *flags)
     assert "no run that could resume" in refusal(*usual, "--out", tiny.parent)
     assert "at step 1 of 1" in command(*usual)
-    assert {path: path.read_bytes() for path in Path("runs").glob("*/*")} == before
+    assert {path: path.read_bytes() for path in Path("runs").glob("*/[!.]*")} == before
 
 
 def test_weights_that_are_not_finite_leave_the_last_good_checkpoint(small_b, refusal, monkeypatch):
@@ -263,12 +266,16 @@ def test_weights_that_are_not_finite_leave_the_last_good_checkpoint(small_b, ref
 
 
 def test_a_step_whose_gradient_is_not_finite_is_skipped_and_counted(small_b, command, monkeypatch):
-    during_step(monkeypatch, 1, lambda net: net.encoder.embed.bias.grad.fill_(math.inf))
+
+    def spoil(net):
+        net.encoder.embed.bias.grad = torch.full([24], math.inf)
+
+    during_step(monkeypatch, 1, spoil)
     printed = command(*small_b, "--steps", 3, "--batch", 2, "--keep-every", 1)
     first, second, third = (weights(f"runs/B/step{step}.pt") for step in (1, 2, 3))
     torch.testing.assert_close(second, first, atol=0, rtol=0)
     assert 0 < (third["encoder.embed.bias"] - second["encoder.embed.bias"]).abs().max() < 1e-2
-    assert "skipped 1 non-finite step" in printed
+    assert "non-finite steps skipped: 1" in printed
     assert [row["skipped_steps"] for row in read_lines("runs/B/log.jsonl")] == [0, 1]
 
 
@@ -280,7 +287,7 @@ def test_many_such_steps_in_a_row_stop_the_run(small_b, refusal, monkeypatch):
 
 def test_running_out_of_memory_names_the_flag(small_b, refusal, monkeypatch):
     during_step(monkeypatch, 0, lambda run: torch.empty(2**55))
-    assert "lower --micro-batch (now 8)" in refusal(*small_b, "--steps", 1, "--batch", 24)
+    assert "lower --micro-batch (now 24)" in refusal(*small_b, "--steps", 1, "--batch", 24)
 
 
 def test_with_nothing_usable_it_stops_and_says_why(small_b, refusal):
@@ -442,7 +449,8 @@ def test_someone_elses_log_is_left_alone(small_b, refusal, text):
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
 def test_a_disk_without_locks_serves_both_stages(small_b, command, monkeypatch, code):
-    monkeypatch.setattr(files.os, "lockf", mock.Mock(side_effect=OSError(code, os.strerror(code))))
+    failing = mock.Mock(side_effect=OSError(code, os.strerror(code)))
+    monkeypatch.setattr(files.filelock.FileLock, "acquire", failing)
     command(*small_b, "--steps", 1, "--batch", 2)
     command("surprise.py", "--data", write_images("v", noise(16)), "--out", "s.jsonl")
     assert step_of("runs/B") == 1 and len(read_lines("s.jsonl")) == 1
