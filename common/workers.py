@@ -1,80 +1,77 @@
 """Prefetching in other processes, which decode clips or run a simulator."""
 
 import copy
-import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any, Generic, Self, TypeVar
+import time
+from collections.abc import Callable, Generator, Iterable
+from multiprocessing import active_children, parent_process
+from multiprocessing.pool import ThreadPool
+from typing import Any
 
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, _utils
 
 from common import devices
 from common.cli import BadInput
 
-T = TypeVar("T")
+
+def in_workers(
+    function: Callable[[Any], Any], keys: Iterable[Any], count: int, pin: bool = False
+) -> Generator[Any, None, None]:
+    """`function(key)` for each key, in order. With a `count` of 0, this process does the work.
+
+    Close the generator when you are done with it, which ends the workers.
+    """
+    if count == 0:
+        yield from map(function, keys)
+        return
+    # torch's signal handler would raise a worker's death wherever the main thread happens to be,
+    # even with half of the weights updated. This keeps it from being installed.
+    _utils.signal_handling._SIGCHLD_handler_set = True
+    loader = DataLoader(
+        Calls(function),
+        batch_size=None,
+        sampler=keys,
+        num_workers=count,
+        pin_memory=pin,
+        collate_fn=copy.copy,  # leaves arrays as they are
+        worker_init_fn=follow_parent,
+    )
+    others = set(active_children())
+    workers = set()
+    try:
+        results: Any = iter(loader)
+        workers = set(active_children()) - others
+        # A thread does the waiting, since a worker may die in the middle of a message.
+        with ThreadPool(1) as thread:
+            while True:
+                coming = thread.apply_async(next, [results, None])
+                while not coming.ready():
+                    check_alive(workers)
+                    coming.wait(0.1)
+                if not coming.successful():
+                    time.sleep(0.2)  # an error may be the first sign of a death
+                    check_alive(workers)
+                result = coming.get()
+                if result is None:
+                    return
+                if isinstance(result, BadInput):
+                    raise result
+                yield result
+    finally:
+        # After Ctrl-C only some may have started. Python would end them with SIGTERM, and wait.
+        for worker in workers or set(active_children()) - others:
+            worker.kill()
+            worker.join()
+        results = None  # left to the garbage collector, its pipes might be closed twice
 
 
-class Workers(Generic[T]):
-    """`function(key)` for each key, in order. With a `count` of 0, this process does the work."""
-
-    def __init__(
-        self, function: Callable[[Any], T], keys: Iterable[Any], count: int, pin: bool = False
-    ) -> None:
-        loader = DataLoader(
-            Calls(function),
-            batch_size=None,
-            sampler=keys,
-            num_workers=count,
-            pin_memory=pin,
-            collate_fn=copy.copy,  # leaves arrays as they are
-            worker_init_fn=follow_parent,
-        )
-        others = set(multiprocessing.active_children())
-        try:
-            self.results = iter(loader)
-        except BaseException:  # such as Ctrl-C, when only some have started
-            kill(set(multiprocessing.active_children()) - others)
-            raise
-        self.processes = set(multiprocessing.active_children()) - others
-        # Left to torch, a worker's death is raised wherever the main thread happens to be.
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> T:
-        # A worker that dies in the middle of a message would keep us waiting for the rest of it.
-        signal.signal(signal.SIGCHLD, lambda number, frame: self.check_alive())
-        try:
-            self.check_alive()
-            result = next(self.results)
-        except (RuntimeError, OSError, EOFError):  # this may be the first sign of a death
-            self.check_alive(wait=0.2)
-            raise
-        finally:
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        if isinstance(result, BadInput):
-            raise result
-        return result
-
-    def check_alive(self, wait: float = 0.0) -> None:
-        for process in self.processes:
-            process.join(wait)
-            if process.exitcode:
-                cause = f"a worker died (exit code {process.exitcode})"
-                raise BadInput(f"{cause}; if it ran out of memory or /dev/shm, lower --workers")
-
-    def close(self) -> None:
-        kill(self.processes)
-
-
-def kill(processes: Iterable[multiprocessing.process.BaseProcess]) -> None:
-    """Python ends its children with SIGTERM, and would wait for ever for ours."""
-    for process in processes:
-        process.kill()
-        process.join()
+def check_alive(workers: Iterable[Any]) -> None:
+    for worker in workers:
+        if worker.exitcode:
+            cause = f"a worker died (exit code {worker.exitcode})"
+            raise BadInput(f"{cause}; if it ran out of memory or /dev/shm, lower --workers")
 
 
 def follow_parent(worker: int) -> None:
@@ -86,9 +83,7 @@ def follow_parent(worker: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
     def watch() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        parent.join()
+        parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -7,12 +7,12 @@ number. So any process can make any part of a batch, and a resumed run sees the 
 import math
 import os
 import zlib
-from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import av
 import numpy as np
 import torch
 from av.video.reformatter import VideoReformatter
@@ -22,12 +22,13 @@ from torch.utils.data import get_worker_info
 
 from common import devices
 from common.cli import BadInput, counted, one_line
-from common.workers import Workers
+from common.workers import in_workers
 from data import episodes, find, toy, video
 
 WORLDS, FILES, MASKS, SUBSET, NOISE = range(5)  # each use of chance has a random stream of its own
 TRIES = 1000  # unusable files in a row, before giving up
 SAMPLED = 100  # files whose content a run remembers
+MOST_WORKERS = 24  # by default
 
 Key = tuple[int, int, int]  # seed, step, group
 Skipped = dict[str, str]  # files that were passed over, and why
@@ -38,6 +39,10 @@ class Shape(NamedTuple):
     frames: int
     resolution: int
     fps: float
+
+
+# --------------------------------------------------------------------------------------------------
+# Sources
 
 
 class Toy:
@@ -94,40 +99,30 @@ class Videos:
         # One fixed order for every fraction and seed, so that smaller subsets lie within larger.
         order = default_rng(SUBSET).permutation(len(paths))
         self.count = max(1, round(video_fraction * len(paths)))
-        paths = [paths[i] for i in order[: self.count].tolist()]
-        # One string of bytes, because each loader worker would end up with its own copy of a list.
-        self.paths = b"".join(paths)
-        self.ends = np.cumsum([0, *map(len, paths)])
+        paths = [paths[i] for i in order[: self.count]]
+        self.paths = np.array(paths)  # each loader worker would end up with its own copy of a list
 
         home = os.path.dirname(os.path.commonprefix(paths))  # this changes when the videos move
-        checksum = zlib.crc32(b"".join(path[len(home) :] for path in paths))
+        checksum = zlib.crc32(b"".join(path[len(home) :] for path in paths).replace(b"\\", b"/"))
         middle = f"the middle {frame_fraction} of " if frame_fraction < 1 else ""
         self.name = f"{middle}{counted(self.count, 'video file')} (list {checksum:08x})"
 
     def path(self, number: int) -> Path:
-        return Path(os.fsdecode(self.paths[self.ends[number] : self.ends[number + 1]]))
+        return Path(os.fsdecode(self.paths[number]))
 
     def clips(self, key: Key, rows: slice, skipped: Skipped) -> Tensor:
         rngs = [default_rng([FILES, *key, row]) for row in range(rows.start, rows.stop)]
         return torch.stack([self.first_usable(rng, skipped) for rng in rngs])
 
     def first_usable(self, rng: Generator, skipped: Skipped) -> Tensor:
-        for path in self.candidates(rng):
+        """A clip of a random file, or of another in its place if that is of no use."""
+        _, frames, resolution, fps = self.shape
+        for path in map(self.path, rng.choice(self.count, min(self.count, TRIES), replace=False)):
             try:
-                return self.clip(path, rng)
+                return clip(path, frames, fps, resolution, self.frame_fraction, rng)
             except BadInput as error:
                 skipped[str(path)] = str(error)
-        example = next(iter(skipped.values()))
-        raise BadInput(f"no usable video among {len(skipped)} tried. For one, {example}")
-
-    def candidates(self, rng: Generator) -> Iterator[Path]:
-        """A random file, and then its replacements, in case it is of no use."""
-        numbers = rng.choice(self.count, min(self.count, TRIES), replace=False)
-        return map(self.path, numbers.tolist())
-
-    def clip(self, path: Path, rng: Generator) -> Tensor:
-        _, frames, resolution, fps = self.shape
-        return clip(path, frames, fps, resolution, self.frame_fraction, rng)
+        raise BadInput(f"no usable video among {len(skipped)} tried. For one, {skipped[str(path)]}")
 
 
 Source = Toy | Episodes | Videos
@@ -162,21 +157,25 @@ def contents(source: Source) -> list[int | None]:
 
 def glance(path: Path) -> int | None:
     """A checksum of a video's size and its first bytes. None if there is nothing to read."""
-    if os.path.isdir(path):
-        path = path.joinpath(*find.images_in(path)[:1])
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
-        return None
-    with path.open("rb") as file:
-        return zlib.crc32(file.read(1 << 16), path.stat().st_size % 2**32)
+    with suppress(OSError, IndexError, BadInput):
+        if path.is_dir():
+            path /= find.images_in(path)[0]
+        if path.is_file():  # a pipe could hang
+            with path.open("rb") as file:
+                return zlib.crc32(file.read(1 << 16), path.stat().st_size % 2**32)
+    return None
 
 
 def check_contents(source: Source, before: list[int | None], skipped: list[str]) -> None:
     """Refuse to resume on other videos. One that was unusable before may have been replaced."""
     for number, (then, now) in enumerate(zip(before, contents(source))):
-        assert isinstance(source, Videos)
-        path = source.path(number)
+        path = source.path(number)  # type: ignore[union-attr]
         if then and now and then != now and str(path) not in skipped:
             raise BadInput(f"{path}: is not the video that this run began with; use another --out")
+
+
+# --------------------------------------------------------------------------------------------------
+# One clip from one video: a random moment, a random crop, and perhaps a mirror
 
 
 def clip(
@@ -187,38 +186,27 @@ def clip(
     A video that is shorter than the clip is padded with its last frame, as in the official loader.
     """
     place = rng.random()
-    if os.path.isdir(path):
-        frames = from_images(path, count, frame_fraction, place)
-    else:
-        needed = (count - 1) / fps + 2 * video.ROUNDING
-        frames = video.sample(
-            path, lambda length: start(length, needed, frame_fraction, place), fps, count
-        )
 
-    size, rows, columns = crop(*video.upright_size(frames[0]), resolution, rng)
+    def start(length: float, needed: float = (count - 1) / fps + 2 * video.ROUNDING) -> float:
+        """As `place` goes from 0 to 1, the clip moves across the video's middle."""
+        middle = max(frame_fraction * length, needed)
+        return max(0, (length - middle) / 2 + place * (middle - needed))
+
     scaler = VideoReformatter()
     with video.naming(path):
-        pictures = [video.rgb(frame, scaler, size)[rows, columns] for frame in frames]
-    clip = torch.from_numpy(np.stack(pictures))
+        if path.is_dir():  # images have no clock, so a clip takes consecutive ones, as scoring does
+            names = find.images_in(path)
+            if not names:
+                raise BadInput(f"{path}: not a folder of frames; list the videos in it one by one")
+            first = int(start(len(names), needed=count - 1))
+            frames = [video.decoded_image(path / name) for name in names[first : first + count]]
+            frames += frames[-1:] * (count - len(frames))
+        else:
+            frames = video.sample(path, start, fps, count)
+        size, rows, columns = crop(*video.upright_size(frames[0]), resolution, rng)
+        pictures = np.stack([video.rgb(frame, scaler, size)[rows, columns] for frame in frames])
+    clip = torch.from_numpy(pictures)
     return clip.flip(2) if rng.integers(2) else clip  # mirrored, half of the time
-
-
-def start(length: float, needed: float, fraction: float, place: float) -> float:
-    """When a clip begins. As `place` goes from 0 to 1, the clip moves across the video's middle."""
-    if length < needed:
-        return 0
-    middle = max(fraction * length, needed)
-    return (length - middle) / 2 + place * (middle - needed)
-
-
-def from_images(folder: Path, count: int, fraction: float, place: float) -> list[av.VideoFrame]:
-    """Images have no clock, so a clip takes consecutive ones, as scoring does."""
-    names = find.images_in(folder)
-    if not names:
-        raise BadInput(f"{folder}: not a folder of frames; list the videos in it one by one")
-    first = int(start(len(names), count - 1, fraction, place))
-    frames = [video.decoded_image(folder / name) for name in names[first : first + count]]
-    return frames + [frames[-1]] * (count - len(frames))
 
 
 def crop(
@@ -237,6 +225,10 @@ def crop(
     size = (2 * round(height * side / h / 2), 2 * round(width * side / w / 2))
     top, left = (int(rng.integers(length - side + 1)) for length in size)
     return size, slice(top, top + side), slice(left, left + side)
+
+
+# --------------------------------------------------------------------------------------------------
+# Micro-batches, prefetched by worker processes
 
 
 class Part(NamedTuple):
@@ -276,39 +268,36 @@ def micro_batch(source: Source, item: tuple[Key, slice]) -> tuple[Tensor, Skippe
     return clips, skipped
 
 
+@dataclass
 class Loader:
     """This process's clips, in order: each of its parts of each step's batch."""
 
-    def __init__(
-        self,
-        source: Source,
-        seed: int,
-        parts: list[Part],
-        device: torch.device,
-        workers: int | None,
-    ) -> None:
-        self.source, self.seed, self.parts, self.device = source, seed, parts, device
-        self.skipped: Skipped = {}
-        if isinstance(source, Episodes):  # they are in memory, and each worker would hold a copy
-            workers = 0
-        elif workers is None:  # on a CPU, toy clips are too cheap to be worth another process
-            worthwhile = device.type != "cpu" or isinstance(source, Videos)
-            workers = min(devices.cores(), 12) if worthwhile else 0
-        self.workers = workers
+    source: Source
+    seed: int
+    parts: list[Part]
+    device: torch.device
+    workers: int | None
+    skipped: Skipped = field(default_factory=dict)
 
     def start(self, steps: range) -> None:
-        if isinstance(self.source, Episodes) and steps:
-            self.source.pools.load(steps.start)  # now, while a signal still stops the run at once
+        count = self.workers
+        if isinstance(self.source, Episodes):
+            count = 0  # they are in memory, and each worker would hold a copy
+            if steps:
+                self.source.pools.load(steps.start)  # now, while a signal stops the run at once
+        elif count is None:  # on a CPU, toy clips are too cheap to be worth another process
+            worthwhile = self.device.type != "cpu" or isinstance(self.source, Videos)
+            count = min(devices.cores(), MOST_WORKERS) if worthwhile else 0
         items = (
             ((self.seed, step, part.group), part.rows) for step in steps for part in self.parts
         )
-        make = partial(micro_batch, self.source)
-        self.coming = Workers(make, items, self.workers, pin=self.device.type == "cuda")
+        self.pin = self.device.type == "cuda"
+        self.coming = in_workers(partial(micro_batch, self.source), items, count, self.pin)
 
     def __next__(self) -> Tensor:
         clips, skipped = next(self.coming)
         self.skipped |= skipped
-        return clips.to(self.device, non_blocking=self.device.type == "cuda")
+        return clips.to(self.device, non_blocking=self.pin)
 
     def close(self) -> None:
         self.coming.close()

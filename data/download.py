@@ -5,14 +5,15 @@ import hashlib
 import http.client
 import shutil
 import tarfile
-import urllib.request
 import zipfile
 import zlib
 from pathlib import Path
 from typing import NamedTuple
+from urllib.request import Request, urlopen
 
 from tqdm import tqdm
 
+from common import files
 from common.cli import BadInput
 
 HOME = Path("downloads")
@@ -25,21 +26,31 @@ class Source(NamedTuple):
 
 def install(source: Source, root: Path) -> None:
     """Download an archive and unpack it into `root`. Unfinished work has hidden names."""
-    archive, staging = root / f".{source.url.rsplit('/', 1)[1]}", root / ".unpacking"
-    if not archive.exists():
-        fetch(source, archive)
-    shutil.rmtree(staging, ignore_errors=True)
-    try:
-        unpack(archive, staging)
-    except (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError) as error:
+    archive = root / f".{Path(source.url).name}"
+    staging = root / ".unpacking"
+    with files.locked(staging):
+        if not archive.exists():
+            fetch(source, archive)
         shutil.rmtree(staging, ignore_errors=True)
-        archive.unlink()
-        raise BadInput(f"{source.url}: a damaged or unsafe archive ({error}); try again") from error
-    for entry in staging.iterdir():
-        if not (root / entry.name).exists():
-            entry.rename(root / entry.name)
-    shutil.rmtree(staging)
-    archive.unlink()
+        try:
+            unpack(archive, staging)
+        except (
+            tarfile.TarError,
+            zipfile.BadZipFile,
+            gzip.BadGzipFile,
+            zlib.error,
+            EOFError,
+        ) as error:
+            archive.unlink()
+            cause = f"a damaged or unsafe archive ({error})"
+            raise BadInput(f"{source.url}: {cause}; try again") from error
+        else:
+            for entry in staging.iterdir():
+                if not (root / entry.name).exists():
+                    entry.rename(root / entry.name)
+            archive.unlink()
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def unpack(archive: Path, folder: Path) -> None:
@@ -54,38 +65,39 @@ def unpack(archive: Path, folder: Path) -> None:
 
 
 def fetch(source: Source, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name.lstrip('.')}.partial")
-    try:
-        transfer(source.url, partial)
-    except (OSError, http.client.HTTPException) as error:
-        way_out = "run the same command to resume, or pass your own copy with --root"
-        raise BadInput(f"{source.url}: download failed ({error}); {way_out}") from error
-    if source.sha256:
-        with partial.open("rb") as file:
-            found = hashlib.file_digest(file, "sha256").hexdigest()
-        if found != source.sha256:
-            partial.unlink()
-            way_out = "try again, or pass your own copy with --root"
-            raise BadInput(f"{source.url}: wrong checksum ({found}); {way_out}")
-    partial.replace(path)
+    with files.locked(path):  # two downloads into one file would ruin it
+        try:
+            transfer(source.url, partial)
+            with partial.open("rb") as file:
+                if (
+                    source.sha256
+                    and hashlib.file_digest(file, "sha256").hexdigest() != source.sha256
+                ):
+                    raise ValueError("wrong checksum")
+        except (OSError, http.client.HTTPException, ValueError) as error:
+            # What we have is of no use if it is wrong, or longer than the whole (HTTP 416).
+            if isinstance(error, ValueError) or getattr(error, "code", None) == 416:
+                partial.unlink(missing_ok=True)
+            advice = "run the same command again, or pass your own copy with --root"
+            raise BadInput(f"{source.url}: download failed ({error}); {advice}") from error
+        partial.replace(path)
 
 
 def transfer(url: str, partial: Path) -> None:
     # Ask again for the last byte we have, so that there is always something left to ask for.
     have = max(partial.stat().st_size - 1, 0) if partial.exists() else 0
-    headers = {"User-Agent": "peekaboo"} | ({"Range": f"bytes={have}-"} if have else {})
-    with urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=60) as reply:
+    headers = {"User-Agent": "peekaboo"}
+    if have:
+        headers["Range"] = f"bytes={have}-"
+    with urlopen(Request(url, headers=headers), timeout=60) as reply, partial.open("ab") as file:
         have = have if reply.status == 206 else 0  # otherwise the server starts over
-        size = have + reply.length if reply.length is not None else None
+        file.truncate(have)
+        size = reply.length and have + reply.length
         amount = tqdm.format_sizeof(size, "B") if size else "size unknown"
         print(f"Downloading {url} ({amount}) into {partial.parent}", flush=True)
-        with (
-            partial.open("ab") as file,
-            tqdm(initial=have, total=size, unit="B", unit_scale=True) as bar,
-        ):
-            file.truncate(have)
+        with tqdm(initial=have, total=size, unit="B", unit_scale=True) as bar:
             while chunk := reply.read(1 << 20):
                 bar.update(file.write(chunk))
-    if size and partial.stat().st_size != size:
-        raise ConnectionError(f"it broke off after {partial.stat().st_size:,} of {size:,} bytes")
+    if reply.length:  # the bytes that were still to come
+        raise ConnectionError(f"it broke off after {size - reply.length:,} of {size:,} bytes")

@@ -6,9 +6,11 @@ are read whole, and kept at the model's resolution.
 """
 
 import math
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,16 +20,25 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from common import devices
-from common.cli import BadInput, command, counted, optional
+from common.cli import BadInput, counted, one_line, optional
 
 CHUNK = 100  # frames that are compressed together
 LONGEST = 10_000  # steps in an episode
-# Of a set that does not fit in memory, training holds this much, for this many steps.
-POOL_BYTES, POOL_STEPS = 2**31, 100
+# Training holds a set of up to WHOLE_BYTES in memory. Of a larger one it holds a pool at a time.
+WHOLE_BYTES = 8 * 10**9
+POOL_BYTES = 2**31
+POOL_STEPS = 100
+BOOKKEEPING = re.compile("action|id|ep_.*|.*_idx")  # columns that are no part of the state
 
+# A file is of one of LeWorldModel's environments if it has these columns, with these widths.
+ENVIRONMENTS = {
+    "cube": {"action": 5, "privileged_block_0_pos": 3},
+    "reacher": {"action": 2, "finger_pos": 2},
+    "pusht": {"action": 2, "state": 7},
+    "tworoom": {"action": 2, "proprio": 2},
+}
 ALL = slice(None)
-# Each environment's quantities, as a column and a part of it. A file is of the first that fits.
+# Each environment's quantities, as a column and a part of it.
 QUANTITIES = {
     "cube": {
         "joint position": ("proprio_joint_pos", ALL),
@@ -49,7 +60,7 @@ QUANTITIES = {
         "block position": ("state", slice(2, 4)),
         "block angle": ("state", slice(4, 5)),
     },
-    "tworoom": {"agent position": ("proprio", slice(0, 2))},
+    "tworoom": {"agent position": ("proprio", ALL)},
 }
 # These are angles that wrap round, so two very different numbers may give the same picture.
 ANGLES = {
@@ -77,7 +88,8 @@ class Episode(NamedTuple):
         stop = self.start + self.length
         cuts = [self.start, *range((self.start // CHUNK + 1) * CHUNK, stop, CHUNK), stop]
         with opened(self.path) as file:
-            yield from (file["pixels"][begin:end] for begin, end in zip(cuts, cuts[1:]))
+            for begin, end in pairwise(cuts):
+                yield file["pixels"][begin:end]
 
     def pixels(self, side: int) -> Tensor:
         """(length, side, side, 3)"""
@@ -90,10 +102,20 @@ class Episode(NamedTuple):
         return actions
 
     def quantities(self) -> dict[str, np.ndarray]:
-        """The true state at each step. An angle is given as stored, and as its sine and cosine."""
-        world = environment(self.path)
+        """The true state at each step. An angle is given as stored, and as its sine and cosine.
+
+        In a file of any other environment, each column of numbers is given under its own name.
+        """
+        widths = columns(self.path)
+        world = recognised(widths)
+        own = {
+            # Beside the quantities, a file of latents has arrays of these three names.
+            f"column {key}" if key in ("z", "untrained", "episode") else key: (key, ALL)
+            for key in widths
+            if not BOOKKEEPING.fullmatch(key)
+        }
         found = {}
-        for name, (key, part) in QUANTITIES[world].items():
+        for name, (key, part) in QUANTITIES.get(world, own).items():
             found[name] = self.column(key).reshape(self.length, -1)[:, part]
         for name in ANGLES.get(world, []):
             found[f"{name}, sin and cos"] = np.hstack([np.sin(found[name]), np.cos(found[name])])
@@ -115,9 +137,7 @@ def shrink(frames: np.ndarray, side: int) -> Tensor:
 
 def meant(path: Path) -> bool:
     """Is this meant as episodes? `opened` says what to do if it is in the wrong form."""
-    return bool(
-        {".h5", ".hdf5", ".lance", ".zst"} & {suffix.lower() for suffix in path.suffixes[-2:]}
-    )
+    return bool(re.search(r"\.(h5|hdf5|lance|zst)(\.\w+)?$", path.name.lower()))
 
 
 @contextmanager
@@ -125,17 +145,11 @@ def opened(path: Path) -> Iterator[Any]:
     if not path.exists():
         raise BadInput(f"{path}: no such file; check the path")
     if path.is_dir():
-        way_out = (
-            "use the HDF5 release, or convert it with stable-worldmodel (`swm convert -f hdf5`)"
-        )
-        raise BadInput(f"{path}: a folder, and Lance tables cannot be read here; {way_out}")
+        advice = "use the HDF5 release, or convert it with `swm convert -f hdf5`"
+        raise BadInput(f"{path}: a folder, and Lance tables cannot be read here; {advice}")
     if path.suffix in (".zst", ".gz", ".tar"):
-        tool = (
-            "tar -xf"
-            if ".tar" in path.suffixes
-            else {".zst": "zstd -d", ".gz": "gunzip"}[path.suffix]
-        )
-        raise BadInput(f"{path}: is still packed; run `{tool}` on it, and pass the .h5 file")
+        advice = "unpack it with `tar -xf`, `zstd -d` or `gunzip`, and pass the .h5 file"
+        raise BadInput(f"{path}: is still packed; {advice}")
     optional("hdf5plugin", "episodes")  # teaches h5py to unpack Blosc
     try:
         with optional("h5py", "episodes").File(path, "r", locking="best-effort") as file:
@@ -143,10 +157,8 @@ def opened(path: Path) -> Iterator[Any]:
     except BlockingIOError as error:
         raise BadInput(f"{path}: another command is writing it; wait for that") from error
     except (OSError, KeyError) as error:
-        cause = str(error).splitlines()[0]
-        raise BadInput(
-            f"{path}: not a whole HDF5 file of episodes ({cause}); see docs/lewm.md"
-        ) from error
+        cause = f"not a whole HDF5 file of episodes ({one_line(error)})"
+        raise BadInput(f"{path}: {cause}; see docs/lewm.md") from error
 
 
 def listed(path: Path, shortest: int = 1) -> list[Episode]:
@@ -177,26 +189,38 @@ def name(episodes: list[Episode]) -> str:
     return f"{counted(len(episodes), 'episode')} ({checksum:08x})"
 
 
-def environment(path: Path) -> str:
+def columns(path: Path) -> dict[str, int]:
+    """The width of each column that has a number, or a row of numbers, for every step."""
     with opened(path) as file:
-        widths = {
-            name: math.prod(file[name].shape[1:]) for name in file if hasattr(file[name], "shape")
+        return {
+            key: math.prod(column.shape[1:])
+            for key, column in file.items()
+            if getattr(column, "ndim", 0) in (1, 2)
+            and column.dtype.kind in "fiu"
+            and len(column) == len(file["pixels"])
         }
-    for name, quantities in QUANTITIES.items():
-        if all(widths.get(key, 0) >= (part.stop or 1) for key, part in quantities.values()):
-            return name
-    way_out = f"write its latents and quantities to an .npz, for `{command('probe')} --latents`"
-    raise BadInput(f"{path}: has the columns of none of {', '.join(QUANTITIES)}; {way_out}")
+
+
+def recognised(widths: dict[str, int]) -> str:
+    """The environment that has these columns, or "" if it is none of the four."""
+    fitting = (world for world, marks in ENVIRONMENTS.items() if marks.items() <= widths.items())
+    return next(fitting, "")
+
+
+def environment(path: Path) -> str:
+    if world := recognised(columns(path)):
+        return world
+    raise BadInput(f"{path}: has the columns of none of {', '.join(ENVIRONMENTS)}")
 
 
 class Pools:
-    """Episodes to train on: all at once if they fit in half of the memory, or else in turns."""
+    """Episodes to train on: all at once if they are small enough, or else a pool at a time."""
 
     def __init__(self, episodes: list[Episode], side: int) -> None:
         size = sum(episode.length for episode in episodes) * side * side * 3
-        fits = size <= devices.memory() / 2
-        count = 1 if fits else min(math.ceil(size / POOL_BYTES), len(episodes))
-        self.pools, self.side = [episodes[i::count] for i in range(count)], side
+        count = 1 if size <= WHOLE_BYTES else min(math.ceil(size / POOL_BYTES), len(episodes))
+        self.pools = [episodes[i::count] for i in range(count)]
+        self.side = side
         self.held: dict[Episode, Tensor] = {}
         self.name = name(episodes)
 

@@ -1,20 +1,26 @@
 """Finding videos by name, in folders and in lists. Training and scoring both ask here."""
 
+import csv
 import functools
 import os
 import re
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
+from typing import NoReturn
 
 from common import devices
 from common.cli import BadInput, counted
 
-VIDEOS = (
-    *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".gif", ".flv", ".ogv", ".wmv"),
-    *(".asf", ".mpg", ".mpeg", ".vob", ".ts", ".mts", ".m2ts", ".mxf", ".y4m"),
+VIDEO = re.compile(
+    r"\.(mp4|m4v|mov|3gp|mkv|webm|avi|gif|apng|flv|ogv|wmv|asf|mpe?g|vob|m?ts|m2ts|mxf|y4m)$", re.I
 )
-IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
-LISTS = (".txt", ".csv", ".tsv", ".lst", ".list")
-NOTES = (*LISTS, ".md", ".json", ".jsonl", ".srt", ".vtt")  # these never hold pictures
+IMAGE = re.compile(r"\.(png|jpe?g|bmp|webp|tiff?)$", re.I)
+LIST = re.compile(r"\.(txt|csv|tsv|lst|list)$", re.I)
+NOTE = re.compile(r"\.(txt|csv|tsv|lst|list|md|jsonl?|srt|vtt)$", re.I)  # these hold no pictures
+NUMBER = re.compile(r"(\d+)")
+FEWEST_FRAMES = 3  # fewer images than this are pictures, and not a video
 
 
 def videos(source: Path) -> list[str]:
@@ -26,7 +32,7 @@ def videos(source: Path) -> list[str]:
         )
     if source.is_dir():
         return search(source)
-    if source.suffix.lower() in LISTS:
+    if LIST.search(source.name):
         return listed(source)
     return [str(source)]
 
@@ -41,9 +47,9 @@ def tell(source: Path, passed_over: str) -> None:
 
 
 def search(folder: Path) -> list[str]:
-    """Every video below a folder, by name alone. Links are followed, each folder once."""
-    found: list[str] = []
-    others: list[str] = []
+    """Every video below a folder. Links are followed, each folder once."""
+    found = []
+    others = []
     visited = set()
     for parent, folders, files in os.walk(folder, followlinks=True, onerror=unreadable):
         real = os.path.realpath(parent)
@@ -52,110 +58,154 @@ def search(folder: Path) -> list[str]:
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not stray(name))
-        names = sorted(name for name in files if not stray(name))
 
-        frames = set(frames_among(names))
+        films, frames = sort_out(parent, files)
         if frames:
             found.append(parent)
-        for name in names:
-            if is_video(name):
-                found.append(os.path.join(parent, name))
-            elif name not in frames and not name.lower().endswith(NOTES):
+        found += [os.path.join(parent, name) for name in films]
+        for name in set(files).difference(films, frames):
+            if not (stray(name) or NOTE.search(name)):
                 others.append(os.path.join(parent, name))
 
     if not found:
-        raise BadInput(f"{folder}: no videos there (looked for images and {' '.join(VIDEOS)})")
+        raise BadInput(f"{folder}: no videos there, and no numbered frames; see docs/video.md")
     if others:
-        suffixes = sorted({os.path.splitext(path)[1].lower() or "no suffix" for path in others})
-        which = f"{counted(len(others), 'file')} ({', '.join(suffixes)})"
-        example = os.path.relpath(others[0], folder)
-        tell(folder, f"{which}, such as {example}; to use one as a video, name it in a list")
+        which = f"{counted(len(others), 'file')}, such as {os.path.relpath(min(others), folder)}"
+        tell(folder, f"{which}; to use one as a video, name it in a list")
     return found
 
 
-def unreadable(error: OSError) -> None:
-    raise BadInput(
-        f"{error.filename}: cannot be searched ({error.strerror}); change that, or move it"
-    )
-
-
 def is_video(name: str) -> bool:
-    return name.lower().endswith(VIDEOS)
+    return bool(VIDEO.search(name))
 
 
-def frames_among(names: list[str]) -> list[str]:
-    """A folder's images are the frames of one video, unless they lie beside a video file."""
-    if any(map(is_video, names)):
-        return []
-    return [name for name in names if name.lower().endswith(IMAGES)]
+def unreadable(error: OSError) -> NoReturn:
+    raise BadInput(f"{error.filename}: cannot be searched ({error.strerror}); fix that, or move it")
+
+
+def sort_out(folder: str | Path, files: list[str]) -> tuple[list[str], list[str]]:
+    """A folder's video files, or else its frames in order: one numbered series of images."""
+    films = []
+    series = defaultdict(list)
+    for name in sorted(files):
+        if stray(name):
+            continue
+        if VIDEO.search(name):
+            films.append(name)
+        elif IMAGE.search(name):
+            series[NUMBER.sub("#", name.lower())].append(name)
+
+    # An animation has the suffix of an image. To save time, look first at a series' two ends.
+    for names in series.values():
+        if animated(Path(folder, names[0])) or animated(Path(folder, names[-1])):
+            films += [name for name in names if animated(Path(folder, name))]
+    patterns = [pattern for pattern, names in series.items() if len(names) >= FEWEST_FRAMES]
+    # Images beside a video are its thumbnails, and so are those in a folder that is named so.
+    if films or not patterns or re.fullmatch("thumb(nail)?s?", Path(folder).name, re.I):
+        return sorted(films), []
+
+    advice = "give each video a folder of its own, with one number in each frame's name"
+    if len(patterns) > 1:
+        raise BadInput(
+            f"{folder}: holds several series of images ({', '.join(patterns)}); {advice}"
+        )
+    frames = sorted(series[patterns[0]], key=natural)
+    # The order is certain if just one number changes from name to name, and never repeats.
+    counts = [len(set(part)) for part in zip(*map(natural, frames))]
+    if [count for count in counts if count > 1] != [len(frames)]:
+        raise BadInput(
+            f"{folder}: the order of its images ({patterns[0]}) is not certain; {advice}"
+        )
+    return [], frames
+
+
+def animated(path: Path) -> bool:
+    """Is this an animated PNG or WebP file? Either says so in a chunk before its first frame."""
+    if path.suffix.lower() not in (".png", ".webp") or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(1 << 16)
+    return b"\0\0\0\x08acTL" in head or b"ANIM\x06\0\0\0" in head
 
 
 def images_in(folder: Path) -> tuple[str, ...]:
     """The names of a folder's frames, in order."""
-    files = [entry.name for entry in os.scandir(folder) if not entry.is_dir()]
-    names = [name for name in files if not stray(name)]
-    return tuple(sorted(frames_among(names), key=natural))
+    _, _, files = next(os.walk(folder, onerror=unreadable))
+    _, frames = sort_out(folder, files)
+    return tuple(frames)
 
 
 def entries(folder: Path) -> list[Path]:
-    return [folder / name for name in sorted(os.listdir(folder), key=natural) if not stray(name)]
+    names = sorted(sorted(os.listdir(folder)), key=natural)
+    return [folder / name for name in names if not stray(name)]
 
 
 def stray(name: str) -> bool:
-    """Left by a file manager or an archiver, like .DS_Store and ._clip.mp4."""
-    return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
+    """Left by a file manager or an archiver, like ._clip.mp4, or a folder of our own figures."""
+    return bool(re.fullmatch(r"\..*|__MACOSX|Thumbs\.db|desktop\.ini|.*\.figures", name))
 
 
-def natural(name: str) -> tuple[list[str | int], str]:
+def natural(name: str) -> list[str | int]:
     """A sorting key that puts frame2 before frame10."""
-    parts = re.split(r"(\d+)", name.lower())
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
+    return [int(part) if part.isdecimal() else part for part in NUMBER.split(name.lower())]
 
 
 # --------------------------------------------------------------------------------------------------
-# Lists: a path begins each line, and any labels after it are ignored
+# Lists: each line has a path, and perhaps labels
 
-SUFFIXES = "|".join(re.escape(suffix) for suffix in VIDEOS)
-VIDEO_END = re.compile(rf'(?:{SUFFIXES})(?=[\s,;"]|::|$)', re.IGNORECASE)
-QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-LABELS = re.compile(r"[,;\t].*|::.*|( +-?\d+)+$")
+# The ways to cut a line: a separator, and the cells that are the path. A path without quotes may
+# hold the separator, so it may be all of the line, or all but its last cells. Else it is one cell.
+PLACES = [slice(stop) for stop in (None, -1, -2)] + [slice(i, i + 1) for i in range(20)]
+CUTS = list(product(",;\t ", PLACES))
 
 
 def listed(source: Path) -> list[str]:
-    """The paths in a list, which may have millions. None of their files is opened."""
+    """The paths in a list, which may have millions. Only the first hundred are looked for."""
     try:
-        lines = source.read_text("utf-8-sig").split("\n")
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{source}: not a list of paths in UTF-8; save it as that") from error
+        text = source.read_text("utf-8-sig").replace("::", "\t")
+        lines = [line.strip(" ") + "\n" for line in text.split("\n") if line.strip()]
+        paths = list(cut(source, lines, *best_cut(source, lines[:100]), strict=True))
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise BadInput(
+            f"{source}: not a list of paths in UTF-8 ({error}); save it as CSV"
+        ) from error
 
+    first = next(i for i, path in enumerate(paths) if likeness(path) or VIDEO.search(path))
+    if first:
+        tell(source, f"{counted(first, 'line')} before the first video: {lines[0].strip():.60}")
+    return paths[first:]
+
+
+def best_cut(source: Path, lines: list[str]) -> tuple[str, slice]:
+    """The way to cut the lines that gives the most videos that exist."""
+    named = [set(cut(source, lines, *way)) for way in CUTS]
+    likenesses = {path: likeness(path) for path in set().union(*named)}
+    scores = [sum(map(likenesses.__getitem__, paths)) for paths in named]
+    best = scores.index(max(scores))
+    if not scores[best]:
+        raise BadInput(
+            f"{source}: not a list of videos, since its first lines name none that exists"
+        )
+    # Unless whole lines are paths, another column might be the one that is meant.
+    for paths, score in zip(named, scores):
+        if best > 0 and score > scores[best] / 2 and paths.isdisjoint(named[best]):
+            raise BadInput(f"{source}: names videos in two columns; keep only one of them")
+    return CUTS[best]
+
+
+def cut(
+    source: Path, lines: list[str], separator: str, place: slice, strict: bool = False
+) -> Iterator[str]:
     folder = str(source.parent)
-    paths: list[str] = []
-    headings = []
-    for number, line in enumerate(lines, 1):
-        name, labels = split(line.strip())
-        if VIDEO_END.search(labels):
-            advice = "begin each line with one path, in quotes if need be"
-            raise BadInput(f"{source}, line {number}: names a video among its labels; {advice}")
-        if not name:
-            continue
-        path = os.path.join(folder, os.path.expanduser(name.replace("\\", "/")))
-        if paths or is_video(name) or os.path.exists(path):
-            paths.append(path)
-        else:
-            headings.append(line.strip())
-
-    if not paths:
-        cause = "no line begins with the path of a video, or of a folder that exists"
-        raise BadInput(f"{source}: not a list of videos, since {cause}")
-    if headings:
-        tell(source, f"{counted(len(headings), 'line')} before the first video: {headings[0]:.60}")
-    return paths
+    for cells in csv.reader(lines, delimiter=separator, strict=strict):
+        name = separator.join(cells[place] or cells).strip(",; \t")
+        if name:
+            yield os.path.join(folder, os.path.expanduser(name.replace("\\", "/")))
 
 
-def split(line: str) -> tuple[str, str]:
-    """A line's path, and the rest. A path may hold spaces and commas, so its suffix ends it."""
-    if quoted := QUOTED.match(line):
-        return quoted[1].replace('""', '"').strip(), line[quoted.end() :]
-    if suffix := VIDEO_END.search(line):
-        return line[: suffix.end()], line[suffix.end() :]
-    return LABELS.sub("", line).strip(), ""
+def likeness(path: str) -> int:
+    """0 for what does not exist. A label may be the name of a folder, so a video counts more."""
+    if not os.path.exists(path):
+        return 0
+    is_video = VIDEO.search(path) or (os.path.isdir(path) and images_in(Path(path)))
+    return 3 if is_video else 1

@@ -23,7 +23,7 @@ from tqdm import tqdm
 
 from common import cli, devices
 from common.cli import BadInput, optional
-from common.workers import Workers
+from common.workers import in_workers
 from data import episodes
 
 Arrays = dict[str, ndarray]  # by the name of their column: of one step, or of many
@@ -354,7 +354,7 @@ def main() -> None:
     numbers = [0, *range(max(done, 1), args.episodes)]
     count = min(args.workers or devices.cores(), len(numbers), 16)
     job = partial(record, WORLDS[args.world], args)
-    with file, closing(Workers(job, numbers, count)) as recorded:
+    with file, closing(in_workers(job, numbers, count)) as recorded:
         for number in tqdm(numbers, unit="episode"):
             columns = next(recorded)
             if number > 0 or len(file) == 0:

@@ -1,8 +1,10 @@
 """Videos, folders and lists that a plain reader gets wrong. awkward/README.md describes them."""
 
+import multiprocessing
+import os
 import shutil
-import time
 from pathlib import Path
+from unittest import mock
 
 import av
 import numpy as np
@@ -154,6 +156,7 @@ def test_each_exif_orientation_is_as_pillow_shows_it(tag):
     np.testing.assert_allclose(video.image(Path("a.jpg")), expected, atol=3)
 
 
+@pytest.mark.slow
 def test_hdr_comes_in_sdr_colours_and_is_set_up_once():
     _, picture = next(video.read(AWKWARD / "hlg.mp4"))
     _, sdr = next(video.read(AWKWARD / "sdr.mp4"))
@@ -166,6 +169,16 @@ def test_hdr_comes_in_sdr_colours_and_is_set_up_once():
     assert video.tone_mapper.cache_info().misses == set_up
 
 
+@pytest.mark.slow
+def test_a_forked_worker_does_not_wait_for_its_parents_tone_mapper():
+    path = AWKWARD / "hlg.mp4"
+    frame = next(video.from_start(path)).frame
+    kind = frame.width, frame.height, frame.format.name, frame.color_trc
+    _, lock = video.tone_mapper(os.getpid(), *kind)
+    with lock, multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(video.still, [path, 0]).get(timeout=60).std() > 62
+
+
 # --------------------------------------------------------------------------------------------------
 # Finding
 
@@ -175,7 +188,7 @@ def test_training_and_scoring_find_the_same_videos(name, count, tiny, command):
     command("surprise.py", "--data", AWKWARD / name, "--copy", "--out", "s.jsonl")
     scored = {Path(line["video"]) for line in read_lines("s.jsonl")}
     source = clips.Videos(clips.Shape(24, 16, 40, FPS), [AWKWARD / name], 1, 1)
-    assert set(source.candidates(default_rng(0))) == scored and len(scored) == count
+    assert set(map(source.path, range(source.count))) == scored and len(scored) == count
     for path in scored:
         assert [number(frame) for frame in clip(path)] == sorted({number(f) for f in clip(path)})
 
@@ -199,7 +212,7 @@ def test_what_is_passed_over_is_told_once(capsys):
     Path("set/notes.txt").touch()
     assert find.videos(Path("set")) == find.videos(Path("set")) == [str(Path.cwd() / "set/a.mp4")]
     [line] = capsys.readouterr().out.splitlines()
-    assert "set: passed over 31 files (.jpg, .unusual), such as b.unusual" in line
+    assert "set: passed over 31 files, such as b.unusual" in line
 
     Path("list.txt").write_text("set/b.unusual 3\n")
     for source in ("list.txt", "set/b.unusual"):
@@ -213,7 +226,7 @@ def test_a_thumbnail_among_pairs_is_no_partner(capsys):
         shutil.copy(AWKWARD / "good.mp4", f"pairs/{side}/a.mp4")
     found = own.videos([Path("pairs")], Protocol(None, 16, (2,), fps=FPS))
     assert [one.label["video"] for one in found] == ["possible/a.mp4", "impossible/a.mp4"]
-    assert "passed over 2 files (.jpg)" in capsys.readouterr().out
+    assert "passed over 2 files" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["colons", "header", "quoted", "two_numbers", "word"])
@@ -234,8 +247,40 @@ def test_each_form_of_list_names_its_video(name):
     ],
 )
 def test_a_path_ends_where_its_labels_begin(line, path):
-    Path("list.csv").write_text(f"first.mp4\n;;\n{line}\n")
-    assert find.videos(Path("list.csv")) == [str(Path.cwd() / name) for name in ("first.mp4", path)]
+    if Path(path).suffix:
+        write_video("any.mp4", noise(2))
+        Path(path).parent.mkdir(exist_ok=True)
+        Path("any.mp4").rename(path)
+    else:
+        write_images(path, noise(3))
+    Path("list.csv").write_text(f"{line}\n;;\n{line}\n")
+    assert find.videos(Path("list.csv")) == [str(Path.cwd() / path)] * 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "take\ntake 2\n",
+        "take 7\ntake 2 7\n",
+        'caption,videopath\n"a block slides, and stops",take\n"two\nlines",take 2\n',
+        ",path,label\n0,take,1\n1,take 2,0\n",  # as pandas writes it
+        "My takes\n\nlabel;path\ncats;take\ndogs;take 2\n;\n",
+        "take\tcats\ntake 2\n",
+    ],
+)
+def test_the_path_is_found_by_what_exists(text):
+    for folder in ("take", "take 2"):
+        write_images(folder, noise(3))
+    for label in ("cats", "dogs"):
+        Path(label).mkdir()
+    Path("list.csv").write_text(text)
+    assert find.videos(Path("list.csv")) == [str(Path.cwd() / name) for name in ("take", "take 2")]
+
+
+def test_a_missing_video_stays_in_its_list_to_be_reported():
+    Path("b.mp4").touch()
+    Path("list.csv").write_text("path,label\na.mp4,1\nb.mp4,2\nc.mp4\n")
+    assert [Path(path).stem for path in find.videos(Path("list.csv"))] == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize(
@@ -244,19 +289,113 @@ def test_a_path_ends_where_its_labels_begin(line, path):
         (b"Some words.\nAnd more, 3\n", "notes.txt: not a list of videos"),
         (b"", "notes.txt: not a list of videos"),
         ("a.mp4".encode("utf-16"), "notes.txt: not a list of paths in UTF-8"),
-        (b"a.mp4\nb.mp4,c.mp4\n", "notes.txt, line 2: names a video among its labels"),
+        (b"a.mp4,b.mp4\n", "notes.txt: names videos in two columns"),
+        (b'a.mp4,"open\nb.mp4,2\n', "notes.txt: not a list of paths"),
     ],
 )
 def test_a_text_that_is_no_list_is_named(content, cause, tiny, refusal):
     Path("notes.txt").write_bytes(content)
+    Path("a.mp4").touch()
+    Path("b.mp4").touch()
     assert cause in refusal("surprise.py", "--data", "notes.txt")
     assert cause in refusal("train.py", "--data", "notes.txt")
 
 
-def test_a_long_list_is_read_quickly_and_no_file_is_touched(monkeypatch):
-    Path("list.txt").write_text("".join(f"videos/{i}.mp4 {i % 400}\n" for i in range(100_000)))
-    began = time.process_time()
-    with monkeypatch.context() as patch:
-        patch.delattr("os.stat")
-        paths = find.listed(Path("list.txt"))
-    assert len(paths) == 100_000 and time.process_time() - began < 2
+def test_only_the_start_of_a_long_list_is_looked_for(monkeypatch):
+    Path("0.mp4").touch()
+    Path("list.txt").write_text("".join(f"{i}.mp4 {i % 400}\n" for i in range(20_000)))
+    with mock.patch("os.stat", wraps=os.stat) as stat:
+        paths = find.videos(Path("list.txt"))
+    assert paths == [str(Path.cwd() / f"{i}.mp4") for i in range(20_000)]
+    assert stat.call_count < 500
+
+
+# --------------------------------------------------------------------------------------------------
+# Images, animations and freezes
+
+
+def write_animation(path, numbers):
+    """At 10 frames a second. Pillow stores equal frames as one long frame."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    first, *rest = [Image.fromarray(clock_face(i / 60).copy()) for i in numbers]
+    first.save(path, save_all=True, append_images=rest, duration=100, lossless=True)
+    return Path(path)
+
+
+def shown_numbers(path, **options):
+    return [round(60 * read_clock(picture)) for _, picture in video.read(path, **options)]
+
+
+@pytest.mark.parametrize("suffix", ["webp", "png"])
+def test_animated_images_are_videos(suffix, tiny, command):
+    paths = [write_animation(f"out/video_{i:02}.{suffix}", range(i, i + 40)) for i in range(4)]
+    write_images("out", noise(1), f"video_04.{suffix}")  # a still, in the same series
+    assert find.videos(Path("out")) == [str(path.absolute()) for path in paths]
+    assert shown_numbers(paths[1]) == list(range(1, 41))
+    numbers = [round(60 * read_clock(frame)) for frame in clip(paths[0])]
+    assert set(np.diff(numbers)) == {1, 2} and numbers[-1] - numbers[0] in (28, 29)
+    command("surprise.py", "--data", "out", "--copy", "--out", "s.jsonl")
+    assert len(read_lines("s.jsonl")) == 4
+
+
+@pytest.mark.parametrize("suffix", ["gif", "webp", "png"])
+@pytest.mark.parametrize("frozen", [0, 9, 19])
+def test_a_freeze_keeps_its_frames(suffix, frozen):
+    numbers = sorted([*range(20), *[frozen] * 12])
+    path = write_animation(f"freeze.{suffix}", numbers)
+    assert Image.open(path).n_frames == 20
+    assert shown_numbers(path, skip=1) == shown_numbers(path, fps=10) == numbers
+    assert shown_numbers(path, skip=3) == numbers[::3]
+    assert (video.count_frames(path), video.length(path)) == pytest.approx((32, 3.2))
+
+
+def test_a_pair_of_gifs_shows_its_freeze_with_skip(tiny, command):
+    write_animation("pairs/possible/a.gif", range(32))
+    write_animation("pairs/impossible/a.gif", [*range(10), *[9] * 10, *range(20, 32)])
+    flags = ["--skip", 1, "--window", 4, "--contexts", 2, "--copy", "--out", "s.jsonl"]
+    command("surprise.py", "--data", "pairs", *flags)
+    curves = {line["possible"]: line["surprise"][0] for line in read_lines("s.jsonl")}
+    assert len(curves[False]) == len(curves[True]) == 15
+    assert min(curves[False]) == 0 < min(curves[True])
+
+
+def test_theoras_empty_packets_repeat_a_frame():
+    path = AWKWARD / "still_end.ogv"
+    times, pictures = zip(*video.read(path, skip=1))
+    assert times == pytest.approx(np.arange(192) / 24)
+    assert np.array_equal(pictures[155], pictures[166]) and (pictures[0] != pictures[99]).any()
+    assert (video.count_frames(path), video.length(path)) == pytest.approx((192, 8))
+    assert len(list(video.read(path, fps=6))) == 48 and len(clip(path)) == 16
+
+
+@pytest.mark.parametrize(
+    "names, cause",
+    [
+        (["rgba_{}.png", "depth_{}.png"], r"several series of images .depth_#.png, rgba_#.png"),
+        (["{}.png", "{}.jpg"], "several series"),
+        (["cam0_{}.png", "cam1_{}.png"], r"order of its images .cam#_#.png. is not certain"),
+        (["{}.png", "0{}.png"], "not certain"),
+        (["0.{}5.png", "1.{}.png"], "not certain"),
+    ],
+)
+def test_frames_are_one_numbered_series(names, cause):
+    for name in names:
+        write_images("set/passes", noise(4), name)
+    for reader in (lambda: find.videos(Path("set")), lambda: clip("set/passes")):
+        with pytest.raises(BadInput, match=f"passes: .*{cause}"):
+            reader()
+
+
+def test_pictures_thumbnails_and_our_figures_are_not_videos(capsys):
+    write_images("set/take", noise(4))
+    write_images("set/take", noise(1), "surprise.png")
+    write_images("set/take.figures", noise(4))
+    write_images("set/Thumbnails", noise(20))
+    for name in ("cat.jpg", "dog.jpg", "a7Fq.jpg"):
+        write_images("set/covers", noise(1), name)
+    assert find.videos(Path("set")) == [str(Path.cwd() / "set/take")]
+    assert "passed over 24 files" in capsys.readouterr().out
+    assert find.images_in(Path("set/take")) == tuple(f"frame{i}.png" for i in (1, 2, 3, 4))
+    for path in ("set/covers/cat.jpg", "set/take/surprise.png"):
+        with pytest.raises(BadInput, match="it is a single picture"):
+            clip(path)

@@ -371,7 +371,7 @@ def test_a_broken_off_download_resumes(tiny, attempt, refusal, monkeypatch, addr
     outcome = attempt("surprise.py", "--data", "intphys", "--copy")
     assert not outcome.failure and "kB) into downloads/intphys" in outcome.out
     assert Server.asked == [None, "bytes=2999-" if ranges else None]
-    assert [path.name for path in Path("downloads/intphys").iterdir()] == ["dev"]
+    assert [p.name for p in Path("downloads/intphys").iterdir() if p.suffix != ".lock"] == ["dev"]
 
 
 def test_wrong_downloads_leave_nothing_behind(tiny, refusal, monkeypatch, address):
@@ -384,7 +384,7 @@ def test_wrong_downloads_leave_nothing_behind(tiny, refusal, monkeypatch, addres
     source = Source(f"{address}/dev.tar.gz", "0" * 64)
     monkeypatch.setitem(BENCHMARKS, "intphys", replace(BENCHMARKS["intphys"], source=source))
     assert "wrong checksum" in refusal("surprise.py", "--data", "intphys")
-    assert not list(Path("downloads/intphys").iterdir())
+    assert all(path.suffix == ".lock" for path in Path("downloads/intphys").iterdir())
 
 
 def test_unpacking_stays_in_its_folder(tiny, refusal):

@@ -240,7 +240,7 @@ def test_coarser_meshes_keep_their_shape_and_only_whole_triangles():
 
 
 def test_a_large_file_is_held_one_pool_at_a_time(monkeypatch):
-    monkeypatch.setattr(episodes.devices, "memory", lambda: 0)
+    monkeypatch.setattr(episodes, "WHOLE_BYTES", 0)
     monkeypatch.setattr(episodes, "POOL_BYTES", 80 * 8 * 8 * 3)
     found, seen = episodes.listed(sample()), set()
     pools = episodes.Pools(found, 8)

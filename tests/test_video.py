@@ -26,6 +26,14 @@ UNEVEN -= UNEVEN[0]
 SHAPE = clips.Shape(24, 16, 40, FPS)
 
 
+def clip(path, seed=0, fraction=1):
+    return clips.clip(path, 16, FPS, 40, fraction, np.random.default_rng(seed))
+
+
+def paths_of(source):
+    return {source.path(number) for number in range(source.count)}
+
+
 def turned(degrees):
     """As a phone saves it: the pixels lie on their side, and a tag says how to turn them back."""
     return write_video(
@@ -164,11 +172,9 @@ def test_each_kind_gives_upright_frames_at_the_right_times(kind, uncropped, tiny
     for time in (0, 2.21, times[-1]):
         assert read_clock(video.still(path, time)) == pytest.approx(on_show(time, 1)[0])
 
-    source, firsts = clips.Videos(SHAPE, [path], 1, 1), []
+    firsts = []
     for seed in range(6):
-        seen = np.array(
-            [read_clock(frame) for frame in source.clip(path, np.random.default_rng(seed))]
-        )
+        seen = np.array([read_clock(frame) for frame in clip(path, seed)])
         starts = np.arange(seen[0] - 0.002, seen[0] + 0.26, 0.0005)
         assert any(np.allclose(seen, on_show(start, 16)) for start in starts)
         firsts.append(seen[0])
@@ -186,19 +192,17 @@ def test_skipping_frames_changes_no_pixel(name, monkeypatch):
     path = write_video(name, [scene[:, i : i + 64] for i in range(150)], times=stamps - stamps[0])
     whole = list(video.from_start(path))
 
-    def sought(start, fps):
-        with video.opened(path) as file:
-            return video.by_seeking(file, lambda length: start, fps, 8)
-
+    monkeypatch.delattr(video, "from_start")
     for start, fps in zip(rng.uniform(0, 6, 40), rng.uniform(2, 40, 40)):
-        for fast, plain in zip(sought(start, fps), video.pick(whole, start, fps, 8)):
+        sought = video.sample(path, lambda length, start=start: start, fps, 8)
+        for fast, plain in zip(sought, video.pick(whole, start, fps, 8), strict=True):
             assert np.array_equal(fast.to_ndarray(), plain.to_ndarray())
 
-    decoded, time_of = [], video.time_of
-    monkeypatch.setattr(video, "time_of", lambda *args: decoded.append(args[0]) or time_of(*args))
-    sought(0, FPS)
-    frames = sum(isinstance(item, av.VideoFrame) for item in decoded)
-    assert frames < 0.8 * (len(decoded) - frames)
+    seen, stamp_of = [], video.stamp_of
+    monkeypatch.setattr(video, "stamp_of", lambda item: seen.append(item) or stamp_of(item))
+    video.sample(path, lambda length: 0, FPS, 8)
+    frames = sum(isinstance(item, av.VideoFrame) for item in seen)
+    assert frames < 0.8 * (len(seen) - frames)
 
 
 def test_images_come_in_natural_order_without_strays():
@@ -220,7 +224,7 @@ def test_a_broken_video_is_named(content, tiny, refusal):
     Path("bad.mp4").write_bytes(content())
     assert "bad.mp4: not a readable video" in refusal("surprise.py", "--data", "bad.mp4")
     with pytest.raises(BadInput, match="bad.mp4: not a readable video"):
-        clips.Videos(SHAPE, [Path("bad.mp4")], 1, 1).clip(Path("bad.mp4"), np.random.default_rng(0))
+        clip(Path("bad.mp4"))
 
 
 def test_broken_images_with_the_same_bytes_are_each_named(tiny, attempt):
@@ -253,18 +257,15 @@ def test_a_clock_that_jumps_is_refused(tiny, refusal):
 def test_frame_fractions_are_the_middle(uncropped):
     path = write_clock("long.mp4", seconds=16)
     for fraction, earliest, latest in [(0.5, 4, 12), (0.25, 6, 10), (0.01, 6.55, 9.45)]:
-        source = clips.Videos(SHAPE, [path], 1, fraction)
-        drawn = [source.clip(path, np.random.default_rng(seed)) for seed in range(12)]
+        drawn = [clip(path, seed, fraction) for seed in range(12)]
         assert earliest <= min(read_clock(clip[0]) for clip in drawn) < earliest + 1
         assert latest - 1 < max(read_clock(clip[-1]) for clip in drawn) <= latest
 
 
 def test_video_fractions_nest_and_no_file_is_opened():
-    Path("list.txt").write_text("".join(f"nowhere/{i}.mp4\n" for i in range(200)))
-    rng = np.random.default_rng(0)
-    small, large = (
-        set(clips.Videos(SHAPE, [Path("list.txt")], f, 1).candidates(rng)) for f in (0.1, 0.5)
-    )
+    Path("0.mp4").touch()
+    Path("list.txt").write_text("".join(f"{i}.mp4\n" for i in range(200)))
+    small, large = (paths_of(clips.Videos(SHAPE, [Path("list.txt")], f, 1)) for f in (0.1, 0.5))
     assert (len(small), len(large)) == (20, 100) and small < large
 
 
@@ -275,18 +276,17 @@ def test_lists_and_folders_mix():
         "set/._z.mp4",
         "set/__MACOSX/x.mp4",
         "set/notes.txt",
+        "lists/été 1.mp4",
+        "lists/c 2.avi",
     ]:
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).touch()
     Path("set/loop").symlink_to(Path("set").absolute())
-    Path("set/list.txt").write_bytes(
-        '\ufeffété 1.mp4\r\n\r\n"/far/b.mp4" \r\nc 2.avi 17 \r\n'.encode()
-    )
-    source = clips.Videos(SHAPE, [Path("set"), Path("set/list.txt")], 1, 1)
-    expected = ["set/a/x.MKV", "set/b/c/y.gif", "set/été 1.mp4", "/far/b.mp4", "set/c 2.avi"]
-    assert set(source.candidates(np.random.default_rng(0))) == {
-        Path(name).absolute() for name in expected
-    }
+    lines = '\ufeffété 1.mp4 3\r\n\r\n"/far/b.mp4" \r\nc 2.avi 17 \r\n'
+    Path("lists/list.txt").write_bytes(lines.encode())
+    source = clips.Videos(SHAPE, [Path("set"), Path("lists/list.txt")], 1, 1)
+    expected = ["set/a/x.MKV", "set/b/c/y.gif", "lists/été 1.mp4", "/far/b.mp4", "lists/c 2.avi"]
+    assert paths_of(source) == {Path(name).absolute() for name in expected}
 
 
 @given(st.integers(200, 700), st.floats(0.5, 2), st.integers(0, 999))

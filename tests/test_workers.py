@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from common.cli import BadInput
-from common.workers import Workers
+from common.workers import in_workers
 from data import clips
 
 
-@pytest.fixture(params=["fork", "spawn"])  # Linux's, and a Mac's
+@pytest.fixture(params=["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def start_method(request):
     before = multiprocessing.get_start_method()
     multiprocessing.set_start_method(request.param, force=True)
@@ -23,30 +23,39 @@ def start_method(request):
 
 
 def test_results_come_in_order(start_method):
-    with closing(Workers(bytes, range(9), count=2)) as results:
+    with closing(in_workers(bytes, range(9), count=2)) as results:
         assert [len(result) for result in results] == list(range(9))
 
 
 def test_a_death_in_the_middle_of_a_message_is_one_line(start_method):
-    with closing(Workers(bytes, [1, 10**7, 10**7], count=1)) as results:
+    with closing(in_workers(bytes, [1, 10**7, 10**7], count=1)) as results:
         next(results)
         time.sleep(0.5)  # the worker fills the pipe, and waits with the rest
-        [worker] = results.processes
+        [worker] = multiprocessing.active_children()
         worker.kill()
         with pytest.raises(BadInput, match=r"a worker died \(exit code -9\)"):
             next(results)
 
 
 def test_a_death_while_we_wait_is_one_line():
-    with closing(Workers(time.sleep, [99], count=1)) as results:
-        [worker] = results.processes
-        threading.Timer(0.2, worker.kill).start()
+    with closing(in_workers(time.sleep, [99], count=1)) as results:
+        threading.Timer(0.5, lambda: multiprocessing.active_children()[0].kill()).start()
         with pytest.raises(BadInput, match="a worker died"):
             next(results)
 
 
+def test_a_death_does_not_interrupt_other_work():
+    with closing(in_workers(bytes, range(99), count=1)) as results:
+        next(results)
+        [worker] = multiprocessing.active_children()
+        worker.kill()
+        time.sleep(0.3)  # torch's own handler would raise in here
+        with pytest.raises(BadInput, match="a worker died"):
+            list(results)
+
+
 def test_a_workers_own_error_is_not_taken_for_its_death():
-    workers = Workers(Path.read_bytes, [Path("missing")], count=1)
+    workers = in_workers(Path.read_bytes, [Path("missing")], count=1)
     with closing(workers), pytest.raises(FileNotFoundError, match="missing"):
         next(workers)
 
@@ -57,7 +66,7 @@ def test_ctrl_c_while_they_start_leaves_none_behind():
         yield
 
     try:
-        Workers(bytes, keys(), count=2)
+        next(in_workers(bytes, keys(), count=2))
     except KeyboardInterrupt:  # look now, before torch's own clean-up can run
         left = multiprocessing.active_children()
     assert left == []
