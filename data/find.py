@@ -75,10 +75,6 @@ def search(folder: Path) -> list[str]:
     return found
 
 
-def is_video(name: str) -> bool:
-    return bool(VIDEO.search(name))
-
-
 def unreadable(error: OSError) -> NoReturn:
     raise BadInput(f"{error.filename}: cannot be searched ({error.strerror}); fix that, or move it")
 

@@ -15,8 +15,8 @@ from numpy.random import default_rng
 from PIL import Image, ImageOps
 
 from common.cli import BadInput
-from data import clips, find, own, video
-from data.footage import Protocol
+from data import clips, find, testsets, video
+from data.testsets import Protocol
 
 AWKWARD = Path(__file__).parent / "awkward"
 FPS = 16 / 3
@@ -63,7 +63,8 @@ def test_every_reader_gives_the_frames_that_are_on_show(name):
 
     seen = [number(picture) - first for _, picture in video.read(path, FPS)]
     assert seen == [int(i / FPS * rate + 0.01) for i in range(len(seen))]
-    assert len(seen) == own.single(path).count(Protocol(None, 16, (2,), fps=FPS))
+    _, kept, _ = testsets.measurements(testsets.one_video(path), Protocol(None, 16, (2,), fps=FPS))
+    assert len(seen) == kept
 
     for i in [*range(0, count, 7), count - 1]:
         assert number(video.still(path, i / rate)) - first == i
@@ -224,7 +225,7 @@ def test_a_thumbnail_among_pairs_is_no_partner(capsys):
     for side in ("possible", "impossible"):
         write_images(f"pairs/{side}", noise(1), "a.jpg")
         shutil.copy(AWKWARD / "good.mp4", f"pairs/{side}/a.mp4")
-    found = own.videos([Path("pairs")], Protocol(None, 16, (2,), fps=FPS))
+    found = testsets.own_videos([Path("pairs")])
     assert [one.label["video"] for one in found] == ["possible/a.mp4", "impossible/a.mp4"]
     assert "passed over 2 files" in capsys.readouterr().out
 

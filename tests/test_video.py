@@ -14,10 +14,9 @@ from hypothesis import strategies as st
 from media import clock_face, noise, read_clock, write_clock, write_images, write_video
 from PIL import Image, ImageOps
 
-from common import devices
 from common.cli import BadInput
-from data import clips, own, video
-from data.footage import Protocol
+from data import clips, testsets, video
+from data.testsets import Protocol
 
 FPS = 16 / 3
 STEADY = np.arange(150) / 30
@@ -159,7 +158,7 @@ def test_each_kind_gives_upright_frames_at_the_right_times(kind, uncropped, tiny
     def on_show(start, count):
         return times[np.searchsorted(times, start + np.arange(count) / FPS + 0.001, "right") - 1]
 
-    one = own.single(path)
+    one = testsets.one_video(path)
     seen = [
         read_clock(frame)
         for _, frame in one.pictures(Protocol(None, 16, (2,), resolution=40, fps=FPS))
@@ -167,7 +166,7 @@ def test_each_kind_gives_upright_frames_at_the_right_times(kind, uncropped, tiny
     assert seen == pytest.approx(on_show(0, len(seen)))
     assert len(seen) == pytest.approx(times[-1] * FPS, abs=2)
 
-    assert len(seen) == one.count(Protocol(None, 16, (2,), fps=FPS))
+    assert len(seen) == testsets.measurements(one, Protocol(None, 16, (2,), fps=FPS))[1]
     assert video.count_frames(path) == len(list(video.read(path))) == len(times)
     for time in (0, 2.21, times[-1]):
         assert read_clock(video.still(path, time)) == pytest.approx(on_show(time, 1)[0])
@@ -209,7 +208,7 @@ def test_images_come_in_natural_order_without_strays():
     folder = write_images("frames 5%d", [clock_face(i / 60) for i in range(12)], "take%d-{}.PNG")
     (folder / "._take1.png").write_text("resource fork")
     (folder / "notes.txt").write_text("hello")
-    one = own.single(folder)
+    one = testsets.one_video(folder)
     frames = one.pictures(Protocol(None, 16, (2,), resolution=40))
     assert [round(read_clock(frame) * 60) for _, frame in frames] == list(range(12))
 
@@ -328,21 +327,15 @@ def test_a_png_that_is_cut_short_is_named_and_a_misnamed_jpeg_is_read():
             video.image(Path("cut.png"))
 
 
-@given(st.integers(0, 40), st.integers(1, 5))
-def test_looking_ahead_keeps_the_order_and_takes_only_a_few_items_early(count, cores):
-    taken = []
-    items = (taken.append(i) or i for i in range(count))
-    with mock.patch.object(devices, "THREADS", cores):
-        results = [(one, len(taken)) for one in devices.look_ahead(items)]
-    assert results == [(i, min(count, i + 1 + cores)) for i in range(count)]
-
-
 def test_images_with_the_same_bytes_are_decoded_once_and_a_changed_one_again(monkeypatch):
     frames, protocol = noise(5, seed=77, size=(8, 8)), Protocol(1, 4, (2,), resolution=8)
     monkeypatch.setattr(video, "image", mock.Mock(wraps=video.image))
 
     def read(name, frames):
-        return [picture for _, picture in own.single(write_images(name, frames)).frames(protocol)]
+        return [
+            picture
+            for _, picture in testsets.one_video(write_images(name, frames)).frames(protocol)
+        ]
 
     assert np.array_equal(read("a", frames[:4]), frames[:4])
     assert np.array_equal(read("b", frames[:4]), frames[:4]) and video.image.call_count == 4
