@@ -185,27 +185,6 @@ def cores() -> int:
     return max(1, (given or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-def memory() -> int:
-    """This process's share of the memory that the job was given, in bytes."""
-    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    given = min([machine, *memory_limits()])
-    return given // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def memory_limits(root: Path = Path("/")) -> Iterator[int]:
-    """SLURM and Docker set a limit on one of a process's control groups, or on a group above it."""
-    memberships = root / "proc/self/cgroup"
-    if not memberships.exists():  # only Linux has them
-        return
-    for line in memberships.read_text().splitlines():
-        _, controller, group = line.split(":", 2)
-        folder = root / f"sys/fs/cgroup/{controller}/{group}"
-        for above in [folder, *folder.parents]:
-            for file in (above / "memory.max", above / "memory.limit_in_bytes"):  # version 2, or 1
-                if os.access(file, os.R_OK) and file.read_text().strip() != "max":
-                    yield int(file.read_text())
-
-
 # --------------------------------------------------------------------------------------------------
 # Speed
 

@@ -1,7 +1,5 @@
 """Choosing the device and the precision, on pretended machines."""
 
-from functools import partial
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -70,26 +68,6 @@ def test_every_command_that_runs_a_model_takes_the_device_and_prints_it(tiny, co
     ]:
         assert said in command(*words, "--device", "cpu")
         assert "--device cuda: not on this machine" in refusal(*words, "--device", "cuda")
-
-
-@pytest.mark.parametrize(
-    "memberships, limits",
-    [
-        ("0::/slurm/job_7/task_0", {"slurm/job_7/memory.max": 4096, "slurm/memory.max": "max"}),
-        ("0::/", {"memory.max": 4096}),  # in a container
-        ("5:cpu,cpuacct:/\n4:memory:/docker/1f", {"memory/memory.limit_in_bytes": 4096}),
-    ],
-)
-def test_memory_is_what_the_job_was_given(tmp_path, monkeypatch, memberships, limits):
-    texts = {f"sys/fs/cgroup/{name}": limit for name, limit in limits.items()}
-    texts["sys/fs/cgroup/slurm/job_8/memory.max"] = 1  # someone else's job
-    for name, text in (texts | {"proc/self/cgroup": memberships}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert list(devices.memory_limits(tmp_path / "a mac")) == []
-    monkeypatch.setattr(devices, "memory_limits", partial(devices.memory_limits, tmp_path))
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert devices.memory() == 1024
 
 
 @pytest.mark.parametrize("wins", [False, True])
