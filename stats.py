@@ -11,75 +11,77 @@ It prints what a paper would report, writes every number to stats.json, and draw
 docs/statistics.md explains each of them.
 """
 
-import argparse
 import gc
 import json
 import math
 import zlib
-from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.special
+from numpy import ndarray
 
-from common import cli, matching, plots, scores, tables
-from common.cli import BadInput
-from common.scores import Pair
+from common import cli, plots, scores, tables
+from common.scores import Files, Line, Pair
 
 Result = dict[str, Any]
 
-# Pairs come in groups, such as IntPhys's blocks and GRASP's scenarios. A row of a table, such as
-# "overall" or "solidity, occluded", is a list of groups, each given as the indices of its pairs.
-# `scores.subsets` makes the rows: all pairs, each group and each property, whole and by each tag.
-Groups = list[np.ndarray]
+# Pairs come in groups, such as IntPhys's blocks and GRASP's scenarios. A row of a table is a list
+# of groups, each given as the indices of its pairs. The row "overall" has every group, and a row
+# such as "solidity, occluded" has the occluded pairs of each group that tests solidity.
+Groups = list[ndarray]
 
 
 # --------------------------------------------------------------------------------------------------
-# From surprise to accuracy
-
-
-def avg_and_max(curves: np.ndarray) -> tuple[float, float]:
-    """A video's surprise in one number, from its curves of shape (contexts, windows)."""
-    # Each window is judged by the context that predicts it best, as the paper does on IntPhys.
-    curve = curves.min(axis=0)
-    return curve.mean(), curve.max()  # Eq. S3
+# Pair accuracy
 
 
 class Surprises(NamedTuple):
     """A file's videos in numbers. Of the two columns, possible is first and impossible second."""
 
-    avg: np.ndarray  # (pairs, 2)
-    max: np.ndarray  # (pairs, 2)
-    by_context: dict[int, np.ndarray]  # (pairs, 2) each: Avg, with one fixed length of context
-    scenes: np.ndarray  # (pairs,): a number for the scene that each pair is from
+    avg: ndarray  # (pairs, 2)
+    max: ndarray  # (pairs, 2)
+    by_context: dict[int, ndarray]  # (pairs, 2) each: Avg, with one fixed length of context
+    scenes: ndarray  # (pairs,): a number for the scene that each pair is from
 
 
 def summarise(pairs: list[Pair]) -> Surprises:
     contexts = pairs[0].possible["contexts"]
     avg = np.empty((len(pairs), 2))
-    highest = np.empty((len(pairs), 2))
-    fixed = np.empty((len(contexts), len(pairs), 2))
+    highest = np.empty_like(avg)
+    fixed = np.empty((len(contexts), *avg.shape))
     for i, pair in enumerate(pairs):
-        for column, video in enumerate([pair.possible, pair.impossible]):
-            curves = np.array(video["surprise"], dtype=float)
-            avg[i, column], highest[i, column] = avg_and_max(curves)
+        for column, video in enumerate(pair):
+            curves = np.array(video["surprise"])  # (contexts, windows)
+            # Each window is judged by the context that predicts it best, as in the paper.
+            curve = curves.min(axis=0)
+            avg[i, column] = curve.mean()  # Eq. S3
+            highest[i, column] = curve.max()
             fixed[:, i, column] = curves.mean(axis=1)
     _, scenes = np.unique([pair.scene for pair in pairs], return_inverse=True)
     return Surprises(avg, highest, dict(zip(contexts, fixed)), scenes)
 
 
-def wins(surprise: np.ndarray, tie: float = 0.5) -> np.ndarray:
+def wins(surprise: ndarray, tie: float = 0.5) -> ndarray:
     """The paper's question, for each pair: is the impossible video the more surprising?"""
     possible, impossible = surprise.T
     # A model that cannot tell the two apart would have to guess, so a tie is worth half.
     return np.where(impossible == possible, tie, impossible > possible)
 
 
-def pair_accuracy(surprise: np.ndarray, groups: Groups) -> float:
-    """The percentage of pairs won. As in the paper's code, every group weighs the same."""
-    return 100 * float(np.mean([wins(surprise[group]).mean() for group in groups]))
+def percentage(values: ndarray, groups: Groups) -> float:
+    """A row's figure, from a value for each pair.
+
+    As in the paper's code, it is the plain mean of its groups' means. So in "overall" a small
+    scenario weighs as much as a large one.
+    """
+    return 100 * float(np.mean([values[group].mean() for group in groups]))
+
+
+def pair_accuracy(surprise: ndarray, groups: Groups) -> float:
+    return percentage(wins(surprise), groups)
 
 
 def papers_accuracy(surprises: Surprises, groups: Groups) -> float:
@@ -89,20 +91,26 @@ def papers_accuracy(surprises: Surprises, groups: Groups) -> float:
     videos themselves, which lifts even untrained networks above 50.
     """
     choices = [*surprises.by_context.values(), surprises.avg]
-    best = []
-    for group in groups:
-        accuracies = [wins(surprise[group], tie=0).mean() for surprise in choices]
-        best.append(max(accuracies))
+    best = [max(wins(choice[group], tie=0).mean() for choice in choices) for group in groups]
     return 100 * float(np.mean(best))
 
 
 # --------------------------------------------------------------------------------------------------
-# The paper's tests
+# The paper's tests: Welch's, Hedges' g and AUROC
 
 
-def varies(values: np.ndarray) -> bool:
-    """Do the values differ by more than rounding? A t-test divides by their spread."""
-    return bool(np.ptp(values) > 1e-12 * np.abs(values).max())
+def welch(a: ndarray, b: ndarray) -> Result:
+    """Is the mean of `a` above that of `b`? The paper asks this of trained and untrained networks.
+
+    Unlike Student's test, Welch's does not assume that the two sides vary equally.
+    """
+    # The squared standard errors of the two means add up to that of their difference.
+    error_a = variance(a) / len(a)
+    error_b = variance(b) / len(b)
+    error = error_a + error_b
+    # The Welch-Satterthwaite equation: the noisier side sets the degrees of freedom.
+    df = error**2 / (error_a**2 / (len(a) - 1) + error_b**2 / (len(b) - 1))
+    return t_test((a.mean() - b.mean()) / math.sqrt(error), df)
 
 
 def t_test(t: float, df: float) -> Result:
@@ -110,262 +118,204 @@ def t_test(t: float, df: float) -> Result:
     return {"t": t, "df": df, "p": scipy.special.stdtr(df, -t)}
 
 
-def one_sample_t_test(values: np.ndarray) -> Result:
-    """Is the mean above 0? Given the differences within pairs, this is the paired t-test."""
-    mean = values.mean()
-    if not varies(values):
-        return {"mean": mean, "note": "no variance"}
-    sd = values.std(ddof=1)
-    standard_error = sd / math.sqrt(len(values))
-    return {"mean": mean, "sd": sd} | t_test(mean / standard_error, df=len(values) - 1)
+def variance(values: ndarray) -> float:
+    """The sample variance. It is 0 for a lone value, and for those that differ only by rounding."""
+    return values.var(ddof=1) if np.ptp(values) > 1e-12 * np.abs(values).max() else 0.0
 
 
-def welch(a: np.ndarray, b: np.ndarray) -> Result:
-    """Is the mean of `a` above that of `b`? The paper asks this of trained and untrained networks.
-
-    Unlike Student's test, Welch's does not assume that the two sides vary equally. We give sample
-    SDs, where the paper prints population SDs, which for five seeds are a tenth smaller.
-    """
-    n_a, n_b = len(a), len(b)
-    var_a = a.var(ddof=1) if varies(a) else 0.0
-    var_b = b.var(ddof=1) if varies(b) else 0.0
-    difference = a.mean() - b.mean()
-    result: Result = {"means": [a.mean(), b.mean()], "sds": [math.sqrt(var_a), math.sqrt(var_b)]}
-
-    if var_a and var_b:
-        # The squared standard errors of the two means add up to that of their difference.
-        error_a = var_a / n_a
-        error_b = var_b / n_b
-        error = error_a + error_b
-        # The Welch-Satterthwaite equation: the noisier side sets the degrees of freedom.
-        df = error**2 / (error_a**2 / (n_a - 1) + error_b**2 / (n_b - 1))
-    elif var_a or var_b:
-        # One side shows no variance: it is a lone run, or all its runs are equal. Yet another seed
-        # could give another number. To take it as exact would find effects everywhere, so let it
-        # vary as much as the other side does.
-        df = n_a - 1 if var_a else n_b - 1
-        side = "second" if var_a else "first"
-        var_a = var_b = var_a or var_b
-        error = var_a / n_a + var_b / n_b
-        result["note"] = f"no variance on the {side} side, which is taken to vary as the other does"
-    else:
-        return result | {"note": "no variance on either side"}
-
-    result |= t_test(difference / math.sqrt(error), df)
-    if n_a + n_b >= 4:  # with fewer, Hedges' correction makes every effect 0
-        result["g"] = hedges_g(difference, var_a, var_b, n_a, n_b)
-    return result
-
-
-def hedges_g(difference: float, var_a: float, var_b: float, n_a: int, n_b: int) -> Result:
+def hedges_g(a: ndarray, b: ndarray) -> Result:
     """How large the difference is, in standard deviations, with its 95% confidence interval."""
-    n = n_a + n_b
-    pooled_variance = ((n_a - 1) * var_a + (n_b - 1) * var_b) / (n - 2)
-    cohens_d = difference / math.sqrt(pooled_variance)
+    n = len(a) + len(b)
+    pooled_variance = ((len(a) - 1) * variance(a) + (len(b) - 1) * variance(b)) / (n - 2)
+    cohens_d = (a.mean() - b.mean()) / math.sqrt(pooled_variance)
     # Cohen's d comes out too large in small samples, and Hedges' factor corrects that.
     g = cohens_d * (1 - 3 / (4 * n - 9))
-    standard_error = math.sqrt(n / (n_a * n_b) + g**2 / (2 * n))
-    return {"value": g, "low": g - 1.96 * standard_error, "high": g + 1.96 * standard_error}
+    margin = 1.96 * math.sqrt(n / (len(a) * len(b)) + g**2 / (2 * n))
+    return {"value": g, "low": g - margin, "high": g + margin}
 
 
-def surprise_tests(surprise: np.ndarray) -> Result:
-    """Figure S1: are impossible videos the more surprising within pairs, and ignoring the pairs?"""
-    possible, impossible = surprise.T
-    return {
-        "relative_surprise": one_sample_t_test(impossible - possible),
-        "single_videos": welch(impossible, possible),
-    }
+def compare_means(a: ndarray, b: ndarray) -> Result:
+    """Welch's test and Hedges' g, wherever they are defined."""
+    n = len(a) + len(b)
+    sds = [math.sqrt(variance(side)) for side in (a, b)]
+    result: Result = {"means": [a.mean(), b.mean()], "sds": sds}
+    if not any(sds):
+        return result | {"note": "no variance on either side"}
+    if n >= 4:  # with fewer, Hedges' correction makes every effect 0
+        result["g"] = hedges_g(a, b)
+    if len(a) > 1 and len(b) > 1:
+        return result | welch(a, b)
+
+    # A lone run shows no variance, yet another seed would give another number. To take it as exact
+    # would find effects everywhere, so let it vary as the other side does: that is Student's test.
+    t = (a.mean() - b.mean()) / (max(sds) * math.sqrt(n / (n - 1)))
+    return result | t_test(t, df=n - 2) | {"note": "lone run: Student's"}
 
 
-def scene_means(surprise: np.ndarray, scenes: np.ndarray) -> np.ndarray:
-    """From (pairs, 2) to (scenes, 2).
+def paired_t_test(differences: ndarray) -> Result:
+    """Given the differences within pairs: is their mean above 0?"""
+    mean = differences.mean()
+    sd = math.sqrt(variance(differences))
+    if not sd:
+        return {"mean": mean, "note": "no variance"}
+    n = len(differences)
+    return {"mean": mean, "sd": sd} | t_test(mean / sd * math.sqrt(n), df=n - 1)
 
-    A t-test needs independent samples. The paper gives it pairs, but those of one scene are cut
-    from the same frames, or show one event from several cameras. Scenes are independent.
+
+def auroc(surprise: ndarray, groups: Groups) -> ndarray:
+    """The area under the ROC curve: can a video be judged without its partner?
+
+    It is the chance that a random impossible video is more surprising than a random possible one
+    of its group. This gives each pair's part in it, as DeLong does: their mean is the area, and
+    their spread is its uncertainty. So `percentage` and the bootstrap treat them like `wins`.
     """
-    _, scene, counts = np.unique(scenes, return_inverse=True, return_counts=True)
-    sums = np.zeros((len(counts), 2))
-    np.add.at(sums, scene, surprise)
-    return sums / counts[:, None]
-
-
-def auroc(surprise: np.ndarray, groups: Groups) -> float:
-    """The area under the ROC curve, in percent: can a video be judged without its partner?
-
-    It is the chance that a random impossible video is more surprising than a random possible one.
-    """
-    areas = []
+    parts = np.zeros(len(surprise))
     for group in groups:
         possible, impossible = surprise[group].T
-        # For each impossible video, count the possible ones that it beats. A tie is worth half.
-        ranked = np.sort(possible)
-        below = np.searchsorted(ranked, impossible, side="left")
-        below_or_tied = np.searchsorted(ranked, impossible, side="right")
-        beaten = (below + below_or_tied) / 2
-        areas.append(beaten.mean() / len(possible))
-    return 100 * float(np.mean(areas))
+        beats = share_below(impossible, possible)
+        area = beats.mean()
+        is_beaten = 1 - share_below(possible, impossible)
+        parts[group] = beats + is_beaten - area
+    return parts
 
 
-def perturbation_tests(curves: dict[str, np.ndarray], steps: list[float]) -> Result:
-    """LeWorldModel's experiment: a teleported object should surprise, and a recoloured one less.
-
-    Each scene is played three times with the same actions: "untouched", recoloured ("visual") and
-    teleported ("physical"), with the change at the same step in all scenes. `curves` has each
-    kind's surprise, the minimum over contexts, as (scenes, steps). `steps` are the windows' ends.
-    """
-    result: Result = {"steps": steps, "curves": {}, "tests": {}}
-    for kind, values in curves.items():
-        sd = values.std(axis=0, ddof=1) if len(values) > 1 else np.zeros(len(steps))
-        standard_error = sd / math.sqrt(len(values))
-        result["curves"][kind] = {
-            "mean": values.mean(axis=0).tolist(),
-            "se": standard_error.tolist(),
-        }
-
-    for high, low in [("visual", "untouched"), ("physical", "untouched"), ("physical", "visual")]:
-        if high not in curves or low not in curves:
-            continue
-        # Until the perturbation the two trajectories are the same, and differ only by rounding.
-        gaps = curves[high] - curves[low]
-        gaps[np.isclose(curves[high], curves[low], atol=0)] = 0
-        # So the change is where they begin to differ. A stray scene that differs early is ignored.
-        differing = (gaps != 0).sum(axis=0)
-        change = np.argmax(differing >= differing.max() / 2)
-        by_step = [one_sample_t_test(gap) for gap in gaps.T]
-        test = {"change": steps[change], **by_step[change], "by_step": by_step}
-        result["tests"][f"{high} - {low}"] = test
-    return result
+def share_below(values: ndarray, others: ndarray) -> ndarray:
+    """For each value, the share of the others that lie below it. A tie is worth half."""
+    ranked = np.sort(others)
+    below = ranked.searchsorted(values, side="left")
+    below_or_tied = ranked.searchsorted(values, side="right")
+    return (below + below_or_tied) / 2 / len(others)
 
 
 # --------------------------------------------------------------------------------------------------
 # How sure is that? The bootstrap
-#
-# Other scenes would have given another accuracy. To see by how much, resample the scenes at hand
-# many times, and measure again each time.
 
 RESAMPLES = 2000
 
-# From a group's values, and weights of shape (pairs, resamples), to a percentage for each resample.
-Statistic = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
+def bootstrap(values: ndarray, shares: ndarray) -> ndarray:
+    """Other scenes would have given another mean. To see by how much, resample those at hand.
 
-def batches(length: int) -> Iterator[int]:
-    """How many resamples of this length to make at a time, so that memory stays small."""
-    size = max(1, 500_000 // length)
-    for done in range(0, RESAMPLES, size):
-        yield min(size, RESAMPLES - done)
-
-
-@lru_cache(maxsize=16)  # every statistic of every file asks for the same weights
-def scene_weights(scenes: int, resamples: int, seed: int) -> np.ndarray:
-    """How much each scene counts in each resample.
-
-    The classic bootstrap counts how often a scene is drawn, and can lose a small group altogether.
-    The Bayesian bootstrap draws weights from the exponential distribution, and they are never 0.
+    Each scene has a value, and a share in the mean. A resample counts each some number of times.
     """
-    weights = np.random.default_rng([0, seed]).standard_exponential((resamples, scenes))
-    return weights.T.copy()  # a row for each scene, which is faster to gather
+    weights = resampling_weights(len(values))  # (resamples, scenes)
+    means = (weights @ (shares * values)) / (weights @ shares)
+    return np.percentile(means, [2.5, 97.5])
 
 
-def bootstrap(
-    statistic: Statistic, values: np.ndarray, scenes: np.ndarray, rows: dict[str, Groups]
-) -> dict[str, np.ndarray]:
-    """For each row of a table, its statistic in every resample."""
-    # A group stands in several rows, and is measured once for all of them.
-    distinct = {group.tobytes(): group for groups in rows.values() for group in groups}
-    measured: dict[bytes, list[np.ndarray]] = {key: [] for key in distinct}
-    for batch, size in enumerate(batches(len(scenes))):
-        weights = scene_weights(scenes.max() + 1, size, seed=batch)
-        for key, group in distinct.items():
-            measured[key].append(statistic(values[group], weights[scenes[group]]))
+@lru_cache(maxsize=8)  # every statistic of every file asks for the same weights
+def resampling_weights(scenes: int) -> ndarray:
+    """The classic bootstrap draws scenes with replacement, so each counts 0, 1, 2 or more times.
 
-    resamples = {}
-    for name, groups in rows.items():
-        by_group = [np.concatenate(measured[group.tobytes()]) for group in groups]
-        resamples[name] = np.mean(by_group, axis=0)
-    return resamples
-
-
-def weighted_percentage(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return 100 * (values @ weights) / weights.sum(axis=0)
-
-
-def weighted_auroc(surprise: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """`auroc` for one group, with each video counted by its bootstrap weight."""
-    possible, impossible = surprise.T
-    order = possible.argsort()
-    # Row k is the weight of the k least surprising possible videos.
-    lowest = np.zeros((len(order) + 1, weights.shape[1]))
-    np.cumsum(weights[order], axis=0, out=lowest[1:])
-    below = lowest[np.searchsorted(possible[order], impossible, side="left")]
-    below_or_tied = lowest[np.searchsorted(possible[order], impossible, side="right")]
-    beaten = np.einsum("pr,pr->r", weights, below + below_or_tied) / 2  # a sum over the pairs
-    total = lowest[-1]
-    return 100 * beaten / total**2
-
-
-def confidence_interval(
-    value: float, resamples: np.ndarray, scenes: np.ndarray, groups: Groups, worst: float = 0
-) -> Result:
-    """A percentage and its 95% percentile interval, widened by one imaginary scene.
-
-    Every resample of a perfect score is perfect, and [100, 100] would claim too much. So the lower
-    bound allows for one more scene that is all wrong, and the upper for one that is all right. For
-    coin flips, that gives the exact interval of Clopper and Pearson.
+    The Bayesian bootstrap is its smooth twin, whose exponential weights lose no scene altogether.
     """
-    # Every group weighs the same, so groups of uneven size are worth fewer scenes than they hold.
-    # By Kish's effective sample size, two groups of 10 and 90 scenes are worth 36.
-    counts = np.array([len(np.unique(scenes[group])) for group in groups])
-    effective_scenes = len(groups) ** 2 / (1 / counts).sum()
-    # The imaginary scene's share of a resample: one exponential weight among n + 1 is Beta(1, n).
-    share = np.random.default_rng(1).beta(1, effective_scenes, RESAMPLES)
-    low = np.quantile((1 - share) * resamples + share * worst, 0.025)
-    high = np.quantile((1 - share) * resamples + share * 100, 0.975)
-    return {"value": value, "low": min(low, value), "high": max(high, value)}
+    return np.random.default_rng(0).standard_exponential((RESAMPLES, scenes))
 
 
-def analyse(pairs: list[Pair]) -> Result:
-    """Everything about one file, for each row: overall, each group and each property."""
+def by_scene(values: ndarray, scenes: ndarray, groups: Groups) -> tuple[ndarray, ...]:
+    """From a value for each pair, to each scene's mean and its share in the row's figure.
+
+    Intervals and tests need independent samples. The paper gives them pairs, but those of one scene
+    are cut from the same frames, or show one event from several cameras. Scenes are independent.
+    """
+    members = np.concatenate(groups)
+    weights = np.concatenate([np.ones(len(group)) / len(group) for group in groups]) / len(groups)
+    _, scene = np.unique(scenes[members], return_inverse=True)
+    shares = np.bincount(scene, weights)
+    return np.bincount(scene, weights * values[members]) / shares, shares
+
+
+def estimate(values: ndarray, scenes: ndarray, groups: Groups, worst: int = 0) -> Result:
+    """A row's percentage, and its 95% confidence interval."""
+    value = percentage(values, groups)
+    # All the row's scenes are resampled together. Within each group apart, a group of one scene
+    # would come out the same every time, and so look certain.
+    means, shares = by_scene(values, scenes, groups)
+
+    # Every resample of a perfect score is perfect, and [100, 100] would claim too much. So the
+    # lower bound allows for one more scene of a typical share that is all wrong, and the upper for
+    # one that is all right. For coin flips, that gives the exact interval of Clopper and Pearson.
+    shares = np.append(shares, shares @ shares)
+    low, _ = bootstrap(np.append(100 * means, worst), shares)
+    _, high = bootstrap(np.append(100 * means, 100), shares)
+    return {"value": value, "low": np.clip(low, worst, value), "high": np.clip(high, value, 100)}
+
+
+# --------------------------------------------------------------------------------------------------
+# All of it, for one model
+
+
+def analyse(pairs: list[Pair], rows: dict[str, Groups]) -> Result:
     surprises = summarise(pairs)
-    scenes = surprises.scenes
-    rows = scores.subsets(pairs)
-
-    results: dict[str, Result] = {}
-    for name, groups in rows.items():
-        members = np.concatenate(groups)
-        by_context = {}
-        for context, surprise in surprises.by_context.items():
-            by_context[context] = pair_accuracy(surprise, groups)
-        results[name] = {
-            "pairs": len(members),
-            "scenes": len(np.unique(scenes[members])),
-            "paper": papers_accuracy(surprises, groups),
-            "by_context": by_context,
-        }
-        # In InfLevel, the bottom of some containers has been cut out, which a model is never shown.
-        # Figure S6 relabels the videos as if every container were whole. That leaves the pairs
-        # tagged "uncut" as they are. The paper's code drops the rest, and uses the longest context.
+    results = {name: analyse_row(surprises, groups) for name, groups in rows.items()}
+    # In InfLevel, the bottom of some containers has been cut out, which a model is never shown.
+    # Figure S6 relabels the videos as if every container were whole. That leaves the pairs
+    # tagged "uncut" as they are. The paper's code drops the rest, and uses the longest context.
+    for name, row in results.items():
         if name.endswith(", uncut"):
-            results[name]["relabelled"] = by_context[max(by_context)]
+            row["relabelled"] = row["by_context"][max(surprises.by_context)]
+    return results
 
-    for measure, surprise in [("avg", surprises.avg), ("max", surprises.max)]:
-        accuracies = bootstrap(weighted_percentage, wins(surprise), scenes, rows)
-        aurocs = bootstrap(weighted_auroc, surprise, scenes, rows)
-        for name, groups in rows.items():
-            members = np.concatenate(groups)
-            interval = partial(confidence_interval, scenes=scenes, groups=groups)
-            results[name][measure] = {
-                "accuracy": interval(pair_accuracy(surprise, groups), accuracies[name]),
-                "auroc": interval(auroc(surprise, groups), aurocs[name]),
-                **surprise_tests(surprise[members]),
-                "note": "these two tests are the paper's, which take pairs to be independent",
-                "by_scene": surprise_tests(scene_means(surprise[members], scenes[members])),
-            }
 
-    result: Result = {"extent": scores.extent(pairs), "rows": results}
-    curves = scores.trajectories(pairs)
-    if curves:
-        result["perturbations"] = perturbation_tests(curves, scores.steps(pairs, curves))
+def analyse_row(surprises: Surprises, groups: Groups) -> Result:
+    members = np.concatenate(groups)
+    scenes = surprises.scenes
+    fixed = surprises.by_context
+    row: Result = {
+        "pairs": len(members),
+        "scenes": len(np.unique(scenes[members])),
+        "paper": papers_accuracy(surprises, groups),
+        "by_context": {context: pair_accuracy(fixed[context], groups) for context in fixed},
+    }
+    for name, surprise in [("avg", surprises.avg), ("max", surprises.max)]:
+        row[name] = {
+            "accuracy": estimate(wins(surprise), scenes, groups),
+            "auroc": estimate(auroc(surprise, groups), scenes, groups),
+            "by_scene": surprise_tests(scene_means(surprise, scenes, members)),
+            **surprise_tests(surprise[members]),  # the paper's, which take pairs to be independent
+        }
+    return row
+
+
+def scene_means(surprise: ndarray, scenes: ndarray, members: ndarray) -> ndarray:
+    """The surprise of some pairs, as (scenes, 2)."""
+    return np.transpose([by_scene(videos, scenes, [members])[0] for videos in surprise.T])
+
+
+def surprise_tests(surprise: ndarray) -> Result:
+    """Figure S1: are impossible videos the more surprising within pairs, and ignoring the pairs?"""
+    possible, impossible = surprise.T
+    return {
+        "relative_surprise": paired_t_test(impossible - possible),
+        "single_videos": compare_means(impossible, possible),
+    }
+
+
+def perturbation_tests(curves: dict[str, ndarray], line: Line) -> Result:
+    """LeWorldModel's experiment: a teleported object should surprise, and a recoloured one less.
+
+    Each scene is played three times with the same actions: "untouched", recoloured ("visual") and
+    teleported ("physical"), with the change at the same step in all scenes. `curves` has each
+    kind's surprise, the minimum over contexts, as (scenes, steps).
+    """
+    # A step is named after the frame that it predicts, where a line of the scores says.
+    steps = [end for _, end in line.get("spans", [])] or line.get("starts")
+    steps = steps or list(range(len(line["surprise"][0])))
+    result: Result = {"steps": steps, "curves": {}, "tests": {}}
+    for kind, values in curves.items():
+        errors = [math.sqrt(variance(step) / len(step)) for step in values.T]
+        result["curves"][kind] = {"mean": values.mean(axis=0).tolist(), "se": errors}
+
+    for high, low in [("visual", "untouched"), ("physical", "untouched"), ("physical", "visual")]:
+        if high in curves and low in curves:
+            # Until the perturbation the two trajectories are the same, and differ only by rounding.
+            differ = ~np.isclose(curves[high], curves[low], atol=0)
+            by_step = [paired_t_test(gap) for gap in ((curves[high] - curves[low]) * differ).T]
+            # So the change is where they begin to differ. A stray scene that is early is ignored.
+            count = differ.sum(axis=0)
+            change = np.argmax(count >= count.max() / 2)
+            test = {"change": steps[change], **by_step[change], "by_step": by_step}
+            result["tests"][f"{high} - {low}"] = test
     return result
 
 
@@ -373,82 +323,50 @@ def analyse(pairs: list[Pair]) -> Result:
 # Is one model better than another?
 
 
-def permutation_test(gains: np.ndarray, scenes: np.ndarray, groups: Groups) -> float:
+def permutation_test(gains: ndarray, scenes: ndarray, groups: Groups) -> float:
     """The one-sided p of one network's gains over another, which are given pair by pair.
 
     Were the two equally good, it would not matter which of them had which result on a scene. So
     swap them at random, scene by scene, and see how often chance gives a gain as large.
     """
-    # Each scene's part in the row's gain. Where the two networks agree, a swap changes nothing.
-    parts = np.zeros(scenes.max() + 1)
-    for group in groups:
-        np.add.at(parts, scenes[group], gains[group] / len(group) / len(groups))
-    parts = parts[parts != 0]
-    observed = parts.sum()
-
-    rng = np.random.default_rng(0)
-    as_large = 0
-    for size in batches(len(scenes)):
-        signs = rng.choice([-1, 1], (size, len(parts)))
-        as_large += np.sum(signs @ parts >= observed - 1e-12)  # equal, to within rounding, counts
+    means, shares = by_scene(gains, scenes, groups)
+    parts = (means * shares)[means != 0]  # where the two agree, a swap changes nothing
+    signs = np.random.default_rng(0).choice([-1, 1], (RESAMPLES, len(parts)))
+    as_large = np.sum(signs @ parts >= parts.sum() - 1e-12)  # equal, to within rounding, counts
     # The data as they are count as one more permutation, so p is never 0.
     return (as_large + 1) / (RESAMPLES + 1)
 
 
-def compare_networks(a: Surprises, b: Surprises, rows: dict[str, Groups]) -> Result:
+def compare_networks(a: Surprises, b: Surprises, groups: Groups) -> Result:
     """One file against one. Both saw the same scenes, so the scenes are the samples."""
     gains = wins(a.avg) - wins(b.avg)
-    resamples = bootstrap(weighted_percentage, gains, a.scenes, rows)
-    results = {}
-    for name, groups in rows.items():
-        means = [pair_accuracy(a.avg, groups), pair_accuracy(b.avg, groups)]
-        gain = means[0] - means[1]
-        results[name] = {
-            "means": means,
-            "difference": confidence_interval(gain, resamples[name], a.scenes, groups, worst=-100),
-            "p": permutation_test(gains, a.scenes, groups),
-        }
-    return {"paired": results}
+    return {
+        "means": [pair_accuracy(a.avg, groups), pair_accuracy(b.avg, groups)],
+        "difference": estimate(gains, a.scenes, groups, worst=-100),
+        "p": permutation_test(gains, a.scenes, groups),
+    }
 
 
-def compare_recipes(a: list[Surprises], b: list[Surprises], rows: dict[str, Groups]) -> Result:
-    """Several seeds on a side, as in the paper. Each network's accuracy is one sample."""
-    results: Result = {"headline": {}, "paper": {}}  # by `pair_accuracy`, and by `papers_accuracy`
-    for name, groups in rows.items():
-        results["headline"][name] = welch(
-            np.array([pair_accuracy(seed.avg, groups) for seed in a]),
-            np.array([pair_accuracy(seed.avg, groups) for seed in b]),
-        )
-        results["paper"][name] = welch(
-            np.array([papers_accuracy(seed, groups) for seed in a]),
-            np.array([papers_accuracy(seed, groups) for seed in b]),
-        )
-    return results
-
-
-def compare(files: dict[str, list[Pair]], first: list[str], second: list[str]) -> Result:
+def compare(first: Files, second: Files) -> Result:
     """Are the first files more accurate than the second, on the pairs that every file has?"""
-    for side in (first, second):
-        matching.check_seeds({path: files[path] for path in side})
-    files, on_videos = matching.on_shared_pairs(files)
-    notes = [on_videos, matching.settings_note(files)]
+    scores.require_seeds(first)
+    scores.require_seeds(second)
+    files = scores.cut(first + second, scores.shared(first + second))
+    rows = scores.subsets(files[0].pairs)
+    seeds = [summarise(file.pairs) for file in files]
 
-    pairs = files[first[0]]
-    rows = scores.subsets(pairs)
-    a = [summarise(files[path]) for path in first]
-    b = [summarise(files[path]) for path in second]
-    if len(a) == len(b) == 1:
-        result = compare_networks(a[0], b[0], rows)
-        notes.append(
-            "One file against one compares two networks, not two recipes: another seed of either "
-            "may do better or worse. To compare recipes, give several seeds on each side."
-        )
-    else:
-        result = compare_recipes(a, b, rows)
+    result: Result = {"extent": scores.extent(files[0].pairs)}
+    if len(seeds) == 2:
+        a, b = seeds
+        return result | {"paired": {name: compare_networks(a, b, rows[name]) for name in rows}}
 
-    result |= {"files": [len(a), len(b)], "pairs": len(pairs), "extent": scores.extent(pairs)}
-    if any(notes):
-        result["note"] = " ".join(note for note in notes if note)
+    # Several seeds on a side, as in the paper. Each network's accuracy is one sample.
+    result |= {"headline": {}, "paper": {}}
+    for name, groups in rows.items():
+        ours = [pair_accuracy(seed.avg, groups) for seed in seeds]
+        papers = [papers_accuracy(seed, groups) for seed in seeds]
+        result["headline"][name] = compare_means(*np.split(ours, [len(first)]))
+        result["paper"][name] = compare_means(*np.split(papers, [len(first)]))
     return result
 
 
@@ -457,39 +375,6 @@ def compare(files: dict[str, list[Pair]], first: list[str], second: list[str]) -
 
 
 def main() -> None:
-    args = parse()
-    files = {path: scores.pair_up(scores.read(path), path) for path in args.scores + args.vs}
-    gc.freeze()  # the lines live to the end, so spare the garbage collector from searching them
-
-    results: Result = {}
-    if args.vs:
-        results["comparison"] = compare(files, args.scores, args.vs)
-    results["files"] = {path: analyse(pairs) for path, pairs in files.items()}
-
-    # Write first and print after, so that the files exist even if no one reads to the end.
-    out = args.out or default_folder(args.scores, args.vs)
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "stats.json").write_text(json.dumps(results, indent=1, allow_nan=False))
-    sides = [args.scores, args.vs] if args.vs else [[path] for path in files]
-    plots.stats(files, results["files"], sides, out / "stats.png")
-
-    if args.vs:
-        tables.comparison(results["comparison"], files, args.scores, args.vs)
-    else:
-        tables.files(files, results["files"])
-    print(f"Wrote every number to {out / 'stats.json'}, and drew {out / 'stats.png'}")
-
-
-def default_folder(first: list[str], second: list[str]) -> Path:
-    """Beside the first file. Several files get a suffix, so that no command overwrites another."""
-    path = Path(first[0])
-    if len(first + second) == 1:
-        return path.with_name(f"{path.stem}-stats")
-    suffix = zlib.crc32(repr([first, second]).encode())
-    return path.with_name(f"{path.stem}-stats-{suffix:08x}")
-
-
-def parse() -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     add = parser.add_argument
     add("scores", nargs="+", help="scores files, from surprise.py or from any other model")
@@ -497,11 +382,43 @@ def parse() -> argparse.Namespace:
     add("--out", type=Path, help="a folder for stats.json and stats.png (default: by the scores)")
     args = parser.parse_args()
 
-    paths = [Path(path).resolve() for path in args.scores + args.vs]
-    for path in paths:
-        if paths.count(path) > 1:
-            raise BadInput(f"{path}: is named twice, and would count twice; name it once")
-    return args
+    files = scores.load(args.scores + args.vs)
+    gc.freeze()  # the lines live to the end, so spare the garbage collector from searching them
+    sides = files[: len(args.scores)], files[len(args.scores) :]
+    results: Result = {"files": {}}
+    if args.vs:
+        results["comparison"] = compare(*sides)
+
+    perturbations = {}
+    for file in files:
+        file.rows = analyse(file.pairs, scores.subsets(file.pairs))
+        results["files"][file.path] = {"extent": scores.extent(file.pairs), "rows": file.rows}
+        if curves := scores.trajectories(file.pairs):
+            perturbations[file.path] = perturbation_tests(curves, file.pairs[0].possible)
+            results["files"][file.path]["perturbations"] = perturbations[file.path]
+
+    # Several files get a suffix, so that no command overwrites another's results.
+    suffix = f"-{zlib.crc32(repr([args.scores, args.vs]).encode()):08x}" if len(files) > 1 else ""
+    out = args.out or Path(f"{args.scores[0].removesuffix('.jsonl')}-stats{suffix}")
+
+    scores.tell_apart(files)
+    for side in sides if args.vs else []:
+        for file in side:  # files of one name are drawn as seeds
+            file.name = f"{side[0].path} and {len(side) - 1} more".removesuffix(" and 0 more")
+
+    # Write first and print after, so that the files exist even if no one reads to the end.
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "stats.json").write_text(json.dumps(results, indent=1, allow_nan=False), "utf-8")
+    if len(perturbations) == len(files):
+        plots.perturbations(perturbations, out / "stats.png")
+    else:
+        plots.accuracies(files, out / "stats.png")
+    print(f"Wrote every number to {out / 'stats.json'}\n")
+    if args.vs:
+        tables.comparison(results["comparison"], files)
+    else:
+        tables.stats(files)
+        tables.perturbations(perturbations)
 
 
 if __name__ == "__main__":

@@ -1,39 +1,43 @@
-"""Finished numbers in, pictures out: the figure that each stage draws."""
+"""Finished numbers in, pictures out: bars and lines, and the figure that each stage draws."""
 
 import math
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import matching, tables
-from common.matching import Files
-from common.scores import Line
-from common.tables import Layout, Result
+from common import tables
+from common.scores import BASELINES, Files, Line, extent
+from common.tables import Result
 
 Frames = Sequence[np.ndarray] | np.ndarray  # each (H, W, 3), as uint8
+Marks = dict[str, Any]  # what a legend shows for each label
 
 SLIDE = (12, 6.75)  # inches, at 16:9
 STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.titlesize": 11,
     "font.size": 12,
     "legend.frameon": False,
     "savefig.dpi": 120,
     "text.parse_math": False,  # a $ in a name is a $
 }
-BASELINES = {"untrained": "0.65", "copy": "0.3", "people (test set)": "0.4"}
-PERTURBATIONS = {"untouched": "0.45", "visual": "C0", "physical": "C3"}
-
-
-def canvas(width: float, height: float) -> Any:
-    import matplotlib.figure  # slow to import, so only when all else has gone well
-
-    matplotlib.rcParams.update(STYLE)
-    return matplotlib.figure.Figure(figsize=(width, height), layout="constrained")
+COLOURS = {  # whatever is there for comparison is grey
+    "overall": "k",
+    "untrained": "0.75",
+    "copy": "0.3",
+    "copy-latents": "0.52",
+    "people (test set)": "0.4",
+    "untouched": "0.45",
+    "visual": "C0",
+    "physical": "C3",
+}
+ACCURACY = "pair accuracy, % (chance is 50)"
 
 
 @contextmanager
@@ -54,18 +58,109 @@ def wrapped(text: str, width: int) -> str:
     return textwrap.fill(text.encode(errors="replace").decode(), width)
 
 
-def colour(model: str, index: int) -> str:
-    return BASELINES.get(model, f"C{index}")
+def grid(figure: Any, count: int, columns: int) -> list[Any]:
+    rows = math.ceil(count / columns)
+    return [figure.add_subplot(rows, min(columns, count), i + 1) for i in range(count)]
 
 
-def legend(figure: Any, marks: dict[str, Any]) -> None:
+def legend(figure: Any, marks: Marks) -> None:
     """Put a legend under the figure, in as many columns as fit its width."""
     labels = [wrapped(label, 50) for label in marks]
-    for columns in range(min(len(labels), 7), 0, -1):
-        drawn = figure.legend(marks.values(), labels, loc="outside lower center", ncols=columns)
-        if columns == 1 or drawn.get_window_extent().width < 0.98 * figure.bbox.width:
-            return
-        drawn.remove()
+    columns = max(1, 110 // (max(map(len, labels)) + 8))
+    figure.legend(marks.values(), labels, loc="outside lower center", ncols=columns)
+
+
+# ---- Bars and lines ------------------------------------------------------------------------------
+
+
+class Point(NamedTuple):
+    """A number to draw, with its interval if it has one. Several in the same place are seeds."""
+
+    series: str
+    x: Any
+    value: float
+    low: float = math.nan
+    high: float = math.nan
+    panel: str = ""
+
+
+Panel = dict[str, dict[Any, Sequence[float]]]  # by series and then by x: value, low and high
+
+
+def over_seeds(points: list[Point]) -> dict[str, Panel]:
+    """Seeds become their mean with 1.96 SD on either side, as the paper draws them."""
+    places = defaultdict(list)
+    for point in points:
+        places[point.panel, point.series, point.x].append(point)
+
+    panels: dict[str, Panel] = defaultdict(lambda: defaultdict(dict))
+    for seeds in places.values():
+        series, x, value, low, high, panel = seeds[0]
+        if len(seeds) > 1:
+            values = np.array([seed.value for seed in seeds])
+            value = values.mean()
+            low, high = value + 1.96 * values.std(ddof=1) * np.array([-1, 1])
+        panels[panel][series][x] = value, low, high
+    return panels
+
+
+def chart(
+    draw: Callable[..., Marks],
+    points: list[Point],
+    path: Path,
+    title: str,
+    xlabel: str = "",
+    ylabel: str = ACCURACY,
+    columns: int = 5,
+) -> None:
+    """Draw the points as `bars` or as `lines`, with a colour for each series."""
+    if not points:  # these scores do not allow this figure
+        return
+    points = sorted(points, key=lambda point: point.series in BASELINES)
+    series = dict.fromkeys(point.series for point in points)
+    colours = {name: COLOURS.get(name, f"C{i}") for i, name in enumerate(series)}
+    panels = over_seeds(points)
+    with drawing(path, title) as figure:
+        marks: Marks = {}
+        for plot, name in zip(grid(figure, len(panels), columns), panels):
+            marks |= draw(plot, panels[name], colours)
+            plot.set(title=wrapped(name, 30), xlabel=xlabel)
+            if ylabel == ACCURACY:
+                plot.axhline(50, color="k", linestyle="--", linewidth=1)
+                plot.set_ylim(0 if len(panels) > 1 else None, 108)
+        figure.supylabel(ylabel, fontsize=12)
+        legend(figure, marks)
+    print(f"Drew {path}")
+
+
+def bars(plot: Any, panel: Panel, colours: dict[str, str]) -> Marks:
+    """A cluster of bars for each x, with a bar for each series that has it."""
+    clusters = list(dict.fromkeys(x for row in panel.values() for x in row))
+    width = 0.8 / len(panel)
+    marks = {}
+    for i, (name, row) in enumerate(panel.items()):
+        places = [clusters.index(x) - 0.4 + (i + 0.5) * width for x in row]
+        value, low, high = np.transpose(list(row.values()))
+        errors = np.nan_to_num([value - low, high - value])
+        marks[name] = plot.bar(places, value, width, yerr=errors, color=colours[name])
+        if len(panel) * len(clusters) <= 40:
+            plot.bar_label(marks[name], fmt="%.0f", fontsize=10)
+    labels = [wrapped(x, 12) for x in clusters]
+    plot.set_xticks(range(len(labels)), labels, fontsize=11, rotation=90 if len(labels) > 11 else 0)
+    return marks
+
+
+def lines(plot: Any, panel: Panel, colours: dict[str, str]) -> Marks:
+    """A line for each series, with its interval as a band."""
+    marks = {}
+    for name, row in panel.items():
+        places = sorted(row)
+        value, low, high = np.transpose([row[x] for x in places])
+        width = 4 if name == "overall" else 1.5
+        [marks[name]] = plot.plot(places, value, ".-", color=colours[name], linewidth=width)
+        plot.fill_between(places, low, high, facecolor=colours[name], alpha=0.2)
+    plot.locator_params(steps=[1, 2, 5, 10])  # no tick at 2.5 frames
+    return marks
 
 
 # ---- surprise.py ---------------------------------------------------------------------------------
@@ -141,124 +236,59 @@ def heat_map(heat: Heat, unit: str, where: Any, when: Any) -> None:
     when.set(xlim=(-0.5, len(times) - 0.5), xlabel=unit, ylabel="when")
 
 
-def curve(line: Line, pictures: Frames, unit: str, path: Path) -> None:
-    surprise([line], [pictures], unit, line["video"], path)
-
-
-pair = surprise
-
 # ---- stats.py ------------------------------------------------------------------------------------
 
 
-def stats(files: Files, results: dict[str, Result], sides: list[list[str]], path: Path) -> None:
-    """The curves of perturbation tests, or else accuracies with a colour for each side's files."""
-    names = matching.names(files)
-    if all("perturbations" in result for result in results.values()):
-        perturbations({names[file]: results[file]["perturbations"] for file in files}, path)
-        return
-    rows: Layout = {}
-    for pairs in files.values():
-        rows |= tables.layout(pairs)
-    series = {}
-    for side in sides:
-        label = tables.side_name([names[file] for file in side])
-        series[label] = [results[file] for file in side]
-    accuracies(series, rows, path)
+def accuracies(files: Files, path: Path) -> None:
+    """By property, with a panel for each condition."""
+    points = []
+    for file in files:
+        for name, cells in tables.layout(file.pairs).items():
+            for condition, row in cells.items():
+                points.append(Point(file.name, name, **file.accuracy(row), panel=condition))
+    points.sort(key=lambda point: point.panel, reverse=True)  # visible, occluded, all
+    extents = sorted({extent(file.pairs) for file in files})
+    chart(bars, points, path, "On " + ", and ".join(extents), columns=1)
 
 
-def accuracies(sides: dict[str, list[Result]], rows: Layout, path: Path) -> None:
-    """Pair accuracy by property: a lone file with its interval, or a dot for each of several."""
-    columns = [*tables.conditions(rows), "all"]
-    figure = canvas(SLIDE[0], min(2.5 + 0.5 * len(rows), SLIDE[1]))
-    plots = figure.subplots(1, len(columns), squeeze=False)[0]
-    figure.get_layout_engine().set(wspace=0.06)
-
-    marks = {}
-    for column, plot in zip(columns, plots):
-        names = [cells.get(column) for cells in rows.values()]
-        for i, (model, results) in enumerate(sides.items()):
-            offset = 0.7 * ((i + 0.5) / len(sides) - 0.5)
-            for result in results:
-                heights, value, low, high = estimates(result, names).T
-                ink = colour(model, i)
-                [marks[model]] = plot.plot(value, heights + offset, "o", color=ink, clip_on=False)
-                if len(results) == 1:
-                    plot.hlines(heights + offset, low, high, color=ink)
-        plot.axvline(50, color="grey", linestyle="--", linewidth=1)
-        for row in range(0, len(rows), 2):  # stripes keep each row's dots together
-            plot.axhspan(row - 0.5, row + 0.5, color="0.95", zorder=0)
-        plot.set(xlim=(0, 100), xticks=[0, 50, 100], xlabel="pair accuracy, % (chance is 50)")
-        plot.set(ylim=(len(rows) - 0.5, -0.5), yticks=[])
-        if len(columns) > 1:
-            plot.set_title(column)
-    plots[0].set_yticks(range(len(rows)), [wrapped(label, 30) for label in rows])
-    legend(figure, marks)
-    figure.savefig(path)
-
-
-def estimates(result: Result, names: list[str | None]) -> np.ndarray:
-    """For each of these rows that a file has: its place among them, its accuracy and its bounds."""
-    found = []
-    for place, name in enumerate(names):
-        if name in result["rows"]:
-            accuracy = result["rows"][name]["avg"]["accuracy"]
-            found.append([place, accuracy["value"], accuracy["low"], accuracy["high"]])
-    return np.array(found).reshape(-1, 4)
-
-
-def perturbations(tests: dict[str, Result], path: Path) -> None:
-    """For each model, the mean surprise at each step, with two standard errors on either side."""
-    columns = min(len(tests), 4)
-    rows = math.ceil(len(tests) / columns)
-    figure = canvas(min(3 + 4 * columns, SLIDE[0]), min(1 + 3.2 * rows, SLIDE[1]))
-    marks = {}
-    for number, (model, test) in enumerate(tests.items(), 1):
-        plot = figure.add_subplot(rows, columns, number)
-        for kind, values in test["curves"].items():
-            mean = np.array(values["mean"])
-            margin = 2 * np.array(values["se"])
-            ink = PERTURBATIONS[kind]
-            [marks[kind]] = plot.plot(test["steps"], mean, ".-", color=ink)
-            plot.fill_between(test["steps"], mean - margin, mean + margin, fc=ink, alpha=0.2)
-        plot.set(title=wrapped(model, 30), xlabel="step", ylabel="surprise")
-    legend(figure, marks)
-    figure.savefig(path)
+def perturbations(results: Result, path: Path) -> None:
+    points = []
+    for file, result in results.items():
+        for kind, curve in result["curves"].items():
+            for step, mean, se in zip(result["steps"], curve["mean"], curve["se"]):
+                points.append(Point(kind, step, mean, mean - 2 * se, mean + 2 * se, file))
+    chart(lines, points, path, "The mean, and two standard errors", "step", "surprise")
 
 
 # ---- probe.py ------------------------------------------------------------------------------------
 
 
-def probes(results: dict[str, Result], shown: dict[str, dict[str, Any]], path: Path) -> None:
+def probes(results: Result, shown: Result, path: Path) -> None:
     """Predicted against true: a column for each of the first six quantities, a row a probe."""
     drawable = [name for name in shown if shown[name]]
     names = drawable[:6]
-    figure = canvas(min(2 + 3 * len(names), SLIDE[0]), SLIDE[1])
-    grid = figure.subplots(2, len(names), squeeze=False)
-
-    marks = {}
-    for name, column in zip(names, grid.T):
-        # The baseline is drawn first, so that it lies behind.
-        encoders = [("trained", "C0", shown[name], results[name])]
-        if "untrained" in shown[name]:
-            baseline = shown[name]["untrained"], results[name]["untrained"]
-            encoders.insert(0, ("untrained", BASELINES["untrained"], *baseline))
-        for kind, title, plot in zip(("linear", "mlp"), ("linear", "MLP"), column):
-            heading = [wrapped(name, 22), f"{title} probe"]
-            for label, ink, predictions, result in encoders:
-                points = some(shown[name]["true"]), some(predictions[kind])
-                [marks[label]] = plot.plot(*points, ".", color=ink, markersize=2.5)
-                heading.append(f"{label}: r = {result[kind]['r']:.2f}")
-            plot.axline((0, 0), slope=1, color="k", linewidth=0.6)
-            plot.set_title("\n".join(heading), fontsize=10)
-        column[1].set_xlabel("true, z-score")
-    for plot in grid[:, 0]:
-        plot.set_ylabel("predicted")
-    if len(drawable) > len(names):
-        figure.suptitle(f"The first {len(names)} of {len(drawable)} quantities")
-    legend(figure, marks)
-    for mark in figure.legends[0].legend_handles:
-        mark.set_markersize(12)
-    figure.savefig(path)
+    with drawing(
+        path, f"Predicted against true, for {len(names)} of {len(drawable)} quantities"
+    ) as figure:
+        marks = {}
+        for name, column in zip(names, figure.subplots(2, len(names), squeeze=False).T):
+            # The baseline is drawn first, so that it lies behind.
+            encoders = [
+                ("untrained", shown[name].get("untrained"), results[name].get("untrained", {})),
+                ("trained", shown[name], results[name]),
+            ]
+            for kind, title, plot in zip(("linear", "mlp"), ("linear", "MLP"), column):
+                heading = f"{wrapped(name, 22)}\n{title} probe"
+                for label, predictions, result in encoders:
+                    if predictions:
+                        points = some(shown[name]["true"]), some(predictions[kind])
+                        marks[label] = plot.scatter(*points, s=5, color=COLOURS.get(label, "C0"))
+                        heading += f"\n{label}: r = {result[kind]['r']:.2f}"
+                        heading += " (linear)" if result[kind].get("linear_only") else ""
+                plot.axline((0, 0), slope=1, color="k", linewidth=0.6)
+                plot.set_title(heading, fontsize=9)
+            plot.set_xlabel("true, z-score")
+        legend(figure, marks)
 
 
 def some(values: Any) -> np.ndarray:

@@ -1,12 +1,17 @@
-"""The scores file: JSON Lines, one line a video. docs/formats.md says what each key means.
+"""Scores files: reading them, pairing their videos up, and telling which files may stand together.
 
-Here its lines are read, checked and paired up. The measuring is in stats.py.
+A file is JSON Lines, one line a video, and docs/formats.md says what each key means. The measuring
+is in stats.py.
 """
 
-import codecs
 import json
+import os
 import re
 from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from itertools import chain, combinations
+from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +40,27 @@ class Pair(NamedTuple):
             return inflevel_event(scene)
         return scene
 
+    @property
+    def properties(self) -> set[str]:
+        """A property that is called "overall" must not displace that row of a table."""
+        names = self.impossible.get("properties", [])
+        return {"property overall" if name == "overall" else name for name in names}
+
+
+@dataclass
+class File:
+    path: str
+    pairs: list[Pair]
+    origin: Line  # the model and the protocol, of which a file has one
+    name: str  # in tables and figures
+    rows: Line = field(default_factory=dict)  # what stats.py measures, for each of `subsets`
+
+    def accuracy(self, row: str) -> Line:
+        return self.rows[row]["avg"]["accuracy"]
+
+
+Files = list[File]
+
 
 def inflevel_event(video: str) -> str:
     """InfLevel films each event with three cameras. This is a video's name without its camera."""
@@ -43,16 +69,45 @@ def inflevel_event(video: str) -> str:
 
 # ---- Reading -------------------------------------------------------------------------------------
 
+TYPES: dict[str, type] = {
+    **dict.fromkeys(
+        ["video", "pair", "scene", "group", "dataset", "model", "run", "checksum"], str
+    ),
+    **dict.fromkeys(["contexts", "properties", "tags"], list),
+    "possible": bool,
+    "settings": dict,
+    "step": Number,
+    "whole": Number,
+}
+
+
+def load(paths: list[str], may_lack_pairs: Collection[str] = ()) -> Files:
+    files: Files = []
+    for path in paths:
+        lines = read(path)
+        if any(os.path.samefile(path, file.path) for file in files):
+            raise BadInput(f"{path}: is named twice, and would count twice; name it once")
+        if path in may_lack_pairs and not any("pair" in line for line in lines):
+            print(f"{path} has no labelled pairs, and is left out.")
+            continue
+        pairs = pair_up(lines, path)
+        facts = origin(pairs[0].possible)
+        files.append(File(path, pairs, facts, facts["model"] or path))
+    return files
+
 
 def read(path: Path | str) -> list[Line]:
-    path = Path(path)
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise BadInput(f"{path}: no such scores file; `{command('surprise')}` writes one")
+    data = Path(path).read_bytes()
+    try:
+        text = data.decode(json.detect_encoding(data))  # PowerShell's > writes UTF-16
+    except UnicodeError:
+        raise BadInput(f"{path}: is not text in UTF-8; save it as that") from None
+
     lines: list[Line] = []
-    with path.open("rb") as file:
-        for number, row in enumerate(file, 1):
-            if not row.strip():
-                continue
+    for number, row in enumerate(text.split("\n"), 1):
+        if row.strip():
             line = parse(row, path, number)
             # Much of a line repeats the one before. Holding that once halves a large file's memory.
             for key in ("starts", "spans", "settings"):
@@ -62,60 +117,50 @@ def read(path: Path | str) -> list[Line]:
     return lines
 
 
-def parse(row: bytes, path: Path | str, number: int) -> Line:
+def parse(row: bytes | str, path: Path | str, number: int) -> Line:
+    where = f"{path}: line {number}"
     try:
-        line = json.loads(row.removeprefix(codecs.BOM_UTF8).decode())
+        found = json.loads(row)
     except ValueError:
         raise BadInput(
-            f"{path}: line {number} is not JSON in UTF-8; save the file as that, with one object "
-            "a line, or if a run was killed while writing it, run that command again"
+            f"{where} is not JSON; the file needs one object a line, or if a run was killed while "
+            "writing it, run that command again"
         ) from None
-    problem = fault(line)
-    if problem:
-        raise BadInput(f"{path}: line {number} {problem}; see docs/formats.md")
+    if not isinstance(found, dict) or found.get("format") != FORMAT:
+        raise BadInput(f"{where} is not a line of scores in format {FORMAT}; see docs/formats.md")
+
+    # pandas writes null for a key that a line lacked, and 1 or 1.0 for both the name "1" and true.
+    line = {key: value for key, value in found.items() if value is not None}
+    for key, value in line.items():
+        if TYPES.get(key) is str and isinstance(value, int | float):
+            line[key] = str(value).removesuffix(".0")
+    if line.get("possible") in (0, 1):
+        line["possible"] = bool(line["possible"])
+
+    if need := lacking(line):
+        raise BadInput(f"{where} needs {need}; see docs/formats.md")
     return line
 
 
-REQUIRED: dict[str, type] = {"video": str, "contexts": list, "surprise": list}
-LABELLED: dict[str, type] = {"pair": str, "possible": bool, "scene": str, "group": str}
-OPTIONAL: dict[str, type] = {"dataset": str, "model": str, "settings": dict}
-
-
-def fault(line: Any) -> str | None:
-    """What is wrong with a line, if anything."""
-    if not isinstance(line, dict) or line.get("format") != FORMAT:
-        return f"is not a line of scores in format {FORMAT}"
-
-    types = REQUIRED | {key: kind for key, kind in OPTIONAL.items() if line.get(key) is not None}
+def lacking(line: Line) -> str | None:
+    """What a line needs and does not have, if anything."""
+    keys = {"video", "contexts", *line}
     if "pair" in line or "possible" in line:
-        types |= LABELLED
-    for key, kind in types.items():
-        if not isinstance(line.get(key), kind):
-            return f'needs a "{key}" of type {kind.__name__}'
-    for key in ("properties", "tags"):
-        names = line.get(key, [])
-        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-            return f'needs a list of names as its "{key}"'
-    for key in ("whole", "step"):
-        if not isinstance(line.get(key), int | float | None):
-            return f'needs a number as its "{key}"'
-    contexts = line["contexts"]
-    if not all(isinstance(frames, int | float) for frames in contexts):
-        return 'needs a list of numbers as its "contexts"'
+        keys |= {"pair", "possible", "scene", "group"}
+    for key, kind in TYPES.items():
+        if key in keys and not isinstance(line.get(key), kind):
+            return f'a "{key}" of type {kind.__name__}'
+    for key, kind in [("contexts", Number), ("properties", str), ("tags", str)]:
+        if not all(isinstance(item, kind) for item in line.get(key, [])):
+            return f'a list of {kind.__name__} as its "{key}"'
 
-    try:
-        # This cast refuses text, even "0.5".
-        curves = np.asarray(line["surprise"]).astype(float, casting="same_kind", copy=False)
+    try:  # np.isfinite refuses text, even "0.5"
+        finite = np.isfinite(line.get("surprise", []))
     except (TypeError, ValueError):
-        curves = np.empty(0)
-    if curves.ndim != 2 or len(curves) != len(contexts) or not curves.size:
-        return 'needs a "surprise" with an equally long row of numbers for each context'
-    if not np.isfinite(curves).all():
-        return "has a surprise that is not a finite number"
+        finite = np.empty(0)
+    if finite.shape[:-1] != (len(line["contexts"]),) or not finite.size or not finite.all():
+        return 'a "surprise" with an equally long row of finite numbers for each context'
     return None
-
-
-# ---- Pairing up ----------------------------------------------------------------------------------
 
 
 def pair_up(lines: list[Line], path: Path | str) -> list[Pair]:
@@ -124,163 +169,162 @@ def pair_up(lines: list[Line], path: Path | str) -> list[Pair]:
     if not labelled:
         raise BadInput(f"{path}: holds no labelled pairs, so there is no accuracy to measure")
 
-    first = labelled[0]
-    expected = origin(first)
+    # A run may be renamed, so its name counts only where no fingerprint says what it is.
+    names = ["model", "step", "run"] if origin(labelled[0])["weights"] else []
+    if found := differences({line["video"]: origin(line) for line in labelled}, *names):
+        raise BadInput(f"{path}: mixes two models or protocols ({found}); give each its own file")
+
     by_name = defaultdict(list)
     for line in labelled:
-        changes = differences(expected, origin(line))
-        if changes:
-            raise BadInput(
-                f"{path}: mixes two models or protocols, as {first['video']} and {line['video']} "
-                f"differ in {', '.join(changes)}; give each its own file"
-            )
-        if line["contexts"] != first["contexts"]:
-            raise BadInput(
-                f"{path}: pair {line['pair']} has other contexts than the rest; split the file"
-            )
         by_name[line["pair"]].append(line)
-
     pairs = []
     for name, videos in sorted(by_name.items()):
-        possible = [line for line in videos if line["possible"]]
-        impossible = [line for line in videos if not line["possible"]]
-        if len(possible) != 1 or len(impossible) != 1:
-            found = ", ".join(line["video"] for line in videos[:4])
-            raise BadInput(
-                f"{path}: pair {name} consists of {found}; "
-                "it needs one possible video and one impossible"
-            )
-        pairs.append(Pair(possible[0], impossible[0]))
+        videos.sort(key=lambda line: not line["possible"])
+        if [line["possible"] for line in videos] != [True, False]:
+            raise BadInput(f"{path}: pair {name} needs one possible video and one impossible")
+        pairs.append(Pair(*videos))
     return pairs
 
 
-def origin(line: Line) -> dict[str, Any]:
-    """All that a line says of the model and the protocol that made it."""
-    settings = line.get("settings") or {}
-    # A run may be renamed, so its name counts only where no fingerprint says what it is.
-    if "weights" in settings:
-        return settings
-    return {"model": line.get("model"), "step": line.get("step"), "weights": None} | settings
-
-
-def differences(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
-    """In words, where two dictionaries disagree. What only one of them states is left out."""
-    return [f"{key} ({a[key]} and {b[key]})" for key in a if key in b and a[key] != b[key]]
+# ---- What a file covers --------------------------------------------------------------------------
 
 
 def extent(pairs: list[Pair]) -> str:
     """How many pairs of what, so that a part of a set is never reported as the whole."""
-    line = pairs[0].impossible
-    dataset = line.get("dataset")
-    if is_part(pairs):
-        return f"a part of {dataset or 'the set'}: {len(pairs):,} of its {line['whole']:,.0f} pairs"
-    if dataset:
-        return f"{counted(len(pairs), 'pair')} of {dataset}"
-    return counted(len(pairs), "pair")
-
-
-def is_part(pairs: list[Pair]) -> bool:
-    return len(pairs) < (pairs[0].impossible.get("whole") or 0)
-
-
-# ---- The rows of a table -------------------------------------------------------------------------
-
-Section = dict[tuple[str, str], dict[str, list[int]]]  # (name, tag) to each group's indices
+    dataset = pairs[0].impossible.get("dataset", "the set")
+    whole = max(pair.impossible.get("whole", 0) for pair in pairs)  # a user's folder may have grown
+    if len(pairs) < whole:
+        return f"a part of {dataset}: {len(pairs):,} of its {whole:,.0f} pairs"
+    return f"{counted(len(pairs), 'pair')} of {dataset}".removesuffix(" of the set")
 
 
 def subsets(pairs: list[Pair]) -> dict[str, list[np.ndarray]]:
-    """All pairs, each group and each property, both whole and by tag ("solidity, occluded").
+    """The rows of a table: all pairs, each group and each property, whole and by tag.
 
-    A row holds the indices of each of its groups' pairs, as its figure is a mean over its groups.
+    A row, such as "solidity, occluded", holds the indices of each of its groups' pairs.
     """
     # Recolouring is meant not to surprise and teleporting is, so their mean would say nothing.
-    pooled = not shares_untouched(pairs)
+    pooled = not trajectories(pairs).keys() >= set(PERTURBATIONS)
 
-    overall: Section = defaultdict(dict)
-    groups: Section = defaultdict(dict)
-    properties: Section = defaultdict(dict)
+    rows: dict[str, dict[str, list[int]]] = defaultdict(dict)
     for index, pair in enumerate(pairs):
         group = pair.impossible["group"]
-        for tag in {"", *pair.impossible.get("tags", [])}:
-            groups[group, tag].setdefault(group, []).append(index)
-            if pooled:
-                overall["overall", tag].setdefault(group, []).append(index)
-                for name in property_rows(pair):
-                    properties[name, tag].setdefault(group, []).append(index)
+        names = ["overall", *sorted(pair.properties)] if pooled else []
+        for name in [*names, f"group {group}"]:
+            rows[name].setdefault(group, []).append(index)
+            for tag in dict.fromkeys(pair.impossible.get("tags", [])):
+                rows[f"{name}, {tag}"].setdefault(group, []).append(index)
 
-    # A group that is a property of the same name is listed once, as the property.
-    distinct = {
-        (f"group {group}", tag): members
-        for (group, tag), members in groups.items()
-        if properties.get((group, tag)) != members
-    }
-    rows = {}
-    for section in (overall, distinct, properties):
-        for (name, tag), members in sorted(section.items()):
-            title = f"{name}, {tag}" if tag else name
-            rows[title] = [np.array(indices) for indices in members.values()]
-    return rows
+    for name in list(rows):  # a group that is also a property is listed once, as the property
+        if rows.get(f"group {name}") == rows.get(name):
+            rows.pop(f"group {name}", None)
+    return {name: [np.array(group) for group in row.values()] for name, row in rows.items()}
 
 
-def property_rows(pair: Pair) -> set[str]:
-    """The rows for a pair's properties. One that is called "overall" must not displace that row."""
-    names = pair.impossible.get("properties", [])
-    return {"property overall" if name == "overall" else name for name in names}
-
-
-# ---- Perturbation tests --------------------------------------------------------------------------
-
-
-def shares_untouched(pairs: list[Pair]) -> bool:
-    """Are these visual and physical changes to the same trajectories, and not just so named?"""
-    if {pair.impossible["group"] for pair in pairs} != set(PERTURBATIONS):
-        return False
-    untouched: dict[str, dict[str, Line]] = {group: {} for group in PERTURBATIONS}
-    for pair in pairs:
-        untouched[pair.impossible["group"]][pair.scene] = pair.possible
-    visual, physical = untouched.values()
-    scenes = visual.keys() & physical.keys()
-    return bool(scenes) and all(same_video(visual[scene], physical[scene]) for scene in scenes)
-
-
-def same_video(a: Line, b: Line) -> bool:
-    if a.get("checksum") and b.get("checksum"):
-        return a["checksum"] == b["checksum"]
-    if np.shape(a["surprise"]) != np.shape(b["surprise"]):
-        return False
-    return np.allclose(a["surprise"], b["surprise"], rtol=1e-3)
-
-
-def trajectories(pairs: list[Pair]) -> dict[str, np.ndarray] | None:
-    """A perturbation test's curves by kind, each (scenes, steps). None for any other scores."""
-    groups = {pair.impossible["group"] for pair in pairs}
+def trajectories(pairs: list[Pair]) -> dict[str, np.ndarray]:
+    """A perturbation test's curves by kind, each (scenes, steps). Empty for any other scores."""
     # surprise.py gives a user's own videos a checksum and no data set, however they are named.
-    own = "checksum" in pairs[0].impossible and "dataset" not in pairs[0].impossible
-    one_kind = len(groups) == 1 and groups <= set(PERTURBATIONS) and not own
-    if not one_kind and not shares_untouched(pairs):
-        return None
+    if "checksum" in pairs[0].impossible and "dataset" not in pairs[0].impossible:
+        return {}
+    if len({len(line["surprise"][0]) for pair in pairs for line in pair}) > 1:
+        return {}
 
-    kinds = ["untouched", *(group for group in PERTURBATIONS if group in groups)]
-    curves: dict[str, dict[str, np.ndarray]] = {kind: {} for kind in kinds}
+    curves: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
     for pair in pairs:
-        group = pair.impossible["group"]
-        if pair.scene in curves[group]:
-            return None  # a trajectory is perturbed once in each way
-        curves["untouched"][pair.scene] = np.array(pair.possible["surprise"]).min(axis=0)
-        curves[group][pair.scene] = np.array(pair.impossible["surprise"]).min(axis=0)
+        # A scene has one untouched trajectory, which is perturbed once in each way.
+        kind = pair.impossible["group"]
+        possible, impossible = (np.min(line["surprise"], axis=0) for line in pair)
+        untouched = curves["untouched"].setdefault(pair.scene, possible)
+        same = np.allclose(possible, untouched, rtol=1e-2)
+        if kind not in PERTURBATIONS or pair.scene in curves[kind] or not same:
+            return {}
+        curves[kind][pair.scene] = impossible
 
-    scenes = sorted(set.intersection(*(set(by_scene) for by_scene in curves.values())))
-    lengths = {len(curves[kind][scene]) for kind in kinds for scene in scenes}
-    if len(lengths) != 1:
-        return None
+    scenes = sorted(set.intersection(*map(set, curves.values())))
+    kinds = [kind for kind in ("untouched", *PERTURBATIONS) if scenes and kind in curves]
     return {kind: np.array([curves[kind][scene] for scene in scenes]) for kind in kinds}
 
 
-def steps(pairs: list[Pair], curves: dict[str, np.ndarray]) -> list[float]:
-    """What to call each step of those curves: the frame that it predicts, where the lines say."""
-    count = curves["untouched"].shape[1]
-    line = pairs[0].possible
-    for named in ([span[1] for span in line.get("spans", [])], line.get("starts", [])):
-        if len(named) == count:
-            return named
-    return list(range(count))
+# ---- Which files may stand together. A name is not the thing, so this goes by their lines. -------
+
+NETWORK = ("model", "run", "step", "weights", "seed")  # who scored, as against how
+
+
+def origin(line: Line) -> dict[str, Any]:
+    """All that a line says of the model and the protocol that made it."""
+    facts = {key: line.get(key) for key in ("model", "run", "step", "weights")}
+    if facts["model"]:
+        facts["baseline"] = facts["model"] if facts["model"] in BASELINES else None
+    for key, value in (line.get("settings") or {}).items():
+        facts[key] = round(value, 6) if isinstance(value, float) else value  # pandas drops digits
+    return facts | {"contexts": line["contexts"]}
+
+
+def differences(origins: dict[str, Line], *may_differ: str) -> str:
+    """In words, how some named origins differ. A setting that one lacks is no difference."""
+    stated: Line = {}
+    found: Line = {}
+    for name, facts in origins.items():
+        for key, value in facts.items():
+            first, expected = stated.setdefault(key, (name, value))
+            if value != expected and key not in may_differ:
+                found.setdefault(key, f"{first} and {name} differ in {key}: {expected} and {value}")
+    return "; ".join(found.values())
+
+
+def unlike(files: Files, *may_differ: str) -> str:
+    """The one question behind every check of files. Empty if they differ in nothing else."""
+    return differences({file.path: file.origin for file in files}, *may_differ)
+
+
+def why_not_seeds(files: Files) -> str:
+    """Why these files cannot be independent runs of one recipe. Empty if they can."""
+    for first, second in combinations(files, 2):
+        a, b = first.origin, second.origin
+        same = {key for key in NETWORK if a.get(key) == b.get(key)}
+        if a["weights"] and same >= {"weights", "seed"}:
+            return f"{first.path} and {second.path} come from the same weights"
+        one_run = "run" in same and (a["run"] or "model" in same)
+        if one_run and "step" not in same and a["model"] not in BASELINES:
+            return f"{first.path} and {second.path} are two steps of one run"
+    return unlike(files, *NETWORK, "dtype")
+
+
+def require_seeds(files: Files) -> None:
+    if cause := why_not_seeds(files):
+        raise BadInput(f"{cause}, so they are not seeds of one model; leave one out")
+
+
+def shared(files: Files) -> set[str]:
+    """The names of the pairs that every file has. A line with no checksum is taken at its word."""
+    names = set.intersection(*({pair.possible["pair"] for pair in file.pairs} for file in files))
+    stated: dict[tuple, str] = {}
+    for file in files:
+        for line in chain(*file.pairs):
+            for key in line.keys() & {"video", "checksum"}:
+                if stated.setdefault((line["pair"], line["possible"], key), line[key]) != line[key]:
+                    names.discard(line["pair"])
+    return names
+
+
+def cut(files: Files, names: set[str]) -> Files:
+    """The files with only these pairs, which they share."""
+    if not names:
+        raise BadInput(
+            f"{', '.join(file.path for file in files)}: have no pair in common, by names and "
+            "checksums; score the same videos with each model"
+        )
+    if any(len(file.pairs) > len(names) for file in files):
+        print(f"The files cover different videos: only the {len(names):,} pairs in all are used.")
+    return [
+        replace(file, pairs=[pair for pair in file.pairs if pair.possible["pair"] in names])
+        for file in files
+    ]
+
+
+def tell_apart(files: Files) -> None:
+    """Files that would go by the same name go by their paths."""
+    names = [file.name for file in files]
+    for file in files:
+        if names.count(file.name) > 1:
+            file.name = file.path

@@ -16,6 +16,7 @@ import torch
 from conftest import read_lines, save_tiny
 from media import noise, write_images
 from PIL import Image
+from test_figures import drawn, labels  # noqa: F401
 from test_surprise import write_pairs
 
 from extras import mllm
@@ -279,9 +280,7 @@ def test_there_is_no_default_address(refusal):
     assert "--url" in refusal("extras/mllm.py", "--model", "chat")
 
 
-def test_one_command_draws_figure_1a_from_all_four(server, command):
-    from extras import figures, paper_figures
-
+def test_one_command_draws_figure_1a_from_all_four(server, command, drawn):  # noqa: F811
     save_tiny("runs/toy/checkpoint.pt")
     save_videomae("mae", 0)
     command("surprise.py", "--scenes", 3, "--out", "jepa.jsonl")
@@ -290,8 +289,4 @@ def test_one_command_draws_figure_1a_from_all_four(server, command):
     command(*server.command, "--scenes", 2)
     files = ["jepa.jsonl", "mae.jsonl", "s.jsonl", "untrained.jsonl"]
     assert "1a.png" in command("extras/figures.py", *files)
-    labels = [
-        text.get_text()
-        for text in paper_figures.figure_1a(figures.gather(files, [])).legends[0].get_texts()
-    ]
-    assert labels == ["runs/toy", "mae", "chat", "untrained"]
+    assert labels(drawn["1a"]) == ["runs/toy", "mae", "chat", "untrained"]

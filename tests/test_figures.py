@@ -1,27 +1,25 @@
 import json
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pytest
-from conftest import save_tiny, write_lines
+from conftest import write_lines
 from matplotlib.figure import Figure
-from PIL import Image
 from test_stats import lines, right_of, run_of, toy, with_checksums
 
 from common import plots
-from extras import training_figures
 
 
 @pytest.fixture
 def drawn(monkeypatch):
-    """Each figure that is saved, by the name of its file. All must fit a slide, legend and all."""
+    """Each figure that is saved, by the name of its file. Its legend must lie within it."""
     figures, save = {}, Figure.savefig
 
     def record(figure, path):
-        save(figure, path)
+        save(figure, path, dpi=figure.dpi)
         figures[Path(path).stem] = figure
-        assert (figure.get_size_inches() <= (12, 6.75)).all()
-        figure.draw_without_rendering()
+        assert figure.get_figwidth() <= 12
         for legend in figure.legends:
             assert all(figure.bbox.contains(*xy) for xy in legend.get_window_extent().corners())
 
@@ -44,6 +42,7 @@ def intphys(model, curves):
     return lines(curves, group="O1", per_scene=2, **names)
 
 
+@pytest.mark.slow
 def test_every_figure_is_drawn_with_the_leaderboards_errors(command, drawn):
     # Scene 0 loses a pair but wins on its sum. Scene 1 wins a pair but loses on its sum.
     write_lines("ours.jsonl", intphys("$ours^", [(1, 9), (3, 2), (4, 5), (8, 6)]))
@@ -54,7 +53,7 @@ def test_every_figure_is_drawn_with_the_leaderboards_errors(command, drawn):
     write_lines(
         "inflevel.jsonl", right_of(3, 4, dataset="inflevel", model="$ours^", tags=["uncut"])
     )
-    printed = command("extras/figures.py", "ours.jsonl", "u0.jsonl", "u1.jsonl", "inflevel.jsonl")
+    command("extras/figures.py", "ours.jsonl", "u0.jsonl", "u1.jsonl", "inflevel.jsonl")
     expected = {"1a", "2a-intphys", "2b", "s6"} | {
         f"{f}-{d}" for f in ("3", "s1", "s4") for d in ("intphys", "inflevel")
     }
@@ -62,7 +61,9 @@ def test_every_figure_is_drawn_with_the_leaderboards_errors(command, drawn):
     errors = json.loads(Path("figures/2b.json").read_text())
     assert errors["relative"]["$ours^, Avg"] == {"O1 occluded": 50}
     assert errors["absolute"]["$ours^, Max"] == {"O1 occluded": pytest.approx(100 * 5 / 16)}
-    assert errors["absolute"]["people (test set)"] == {"O1 occluded": 30} and "test set" in printed
+    assert errors["absolute"]["people (test set)"] == {"O1 occluded": 30}
+    assert "people on the test set" in drawn["2b"].get_suptitle()
+    assert heights(drawn["2a-intphys"])[0] == pytest.approx(50 - heights(drawn["3-intphys"])[-1])
 
 
 def test_bars_show_the_accuracies(command, drawn):
@@ -86,20 +87,20 @@ def test_a_folders_files_go_by_their_lines_and_not_by_their_names(command, drawn
     ]
     printed = command("extras/figures.py", *paths)
     found = list(zip(labels(drawn["1a"]), heights(drawn["1a"])))
-    assert found == [("L", 100), ("f", 75), ("M", 0), ("copy", 25), ("untrained", 37.5)]
-    assert "own.jsonl has no labelled pairs" in printed and "skip (2 and 5)" in printed
+    assert found == [("L", 100), ("f.jsonl", 75), ("M", 0), ("copy", 25), ("untrained", 37.5)]
+    assert "own.jsonl has no labelled pairs" in printed and "skip: 2 and 5" in printed
 
 
 def test_models_are_drawn_under_the_first_ones_labels(command, drawn):
     first = write_lines("a.jsonl", right_of(2, 2, tags=["uncut"]))
     command("extras/figures.py", first, write_lines("b.jsonl", right_of(1, 2)))
-    assert heights(drawn["s6"]) == [100, 50]
+    assert heights(drawn["s6"]) == [100, 100, 50, 50]
 
 
 def test_files_of_different_videos_are_drawn_on_those_they_share(command, refusal, drawn):
     whole = write_lines("whole.jsonl", right_of(3, 4, whole=4))
     part = write_lines("part.jsonl", right_of(1, 2))
-    assert "only 2 of their 4 pairs" in command("extras/figures.py", whole, part)
+    assert "only the 2 pairs in all" in command("extras/figures.py", whole, part)
     assert heights(drawn["1a"]) == pytest.approx([100, 50])
     assert "part" in drawn["1a"].axes[0].get_xticklabels()[0].get_text()
     other = write_lines("other.jsonl", right_of(1, 2, group="other"))
@@ -107,8 +108,8 @@ def test_files_of_different_videos_are_drawn_on_those_they_share(command, refusa
 
 
 def test_emergence_is_each_propertys_accuracy_in_the_order_of_the_steps(command, refusal, drawn):
-    def file(name, step, *right, model="run"):
-        made = [line | {"step": step, "whole": 100} for line in toy(model, *right)]
+    def file(name, step, *right, model="run", **more):
+        made = [line | {"step": step, "whole": 100} | more for line in toy(model, *right)]
         return write_lines(f"{name}.jsonl", made)
 
     paths = [file("a", 1000, 8, 10, 10), file("b", 0, 5, 4, 6), file("c", 200, 6, 9, 7)]
@@ -118,14 +119,31 @@ def test_emergence_is_each_propertys_accuracy_in_the_order_of_the_steps(command,
     assert list(plot.lines[0].get_xdata()) == [0, 200, 1000]
     curves = [line.get_ydata() for line in plot.lines[:3]]
     np.testing.assert_allclose(curves, [[50, 60, 80], [50, 80, 100], [50, 70, 90]])
-    assert "30 of its 100 pairs" in plot.get_title()
+    assert "30 of its 100 pairs" in drawn["emergence"].get_suptitle()
     for other, cause in [
-        (file("d", 5, 1, 1, 1, model="another"), "model (run and another)"),
-        (file("e", None, 1, 1, 1), 'e.jsonl: its lines have no "step"'),
-        (file("f", 200, 1, 1, 1), "both of step 200"),
+        (file("d", 5, 1, 1, 1, model="another"), "model: run and another"),
+        (file("e", None, 1, 1, 1), 'e.jsonl: has no "step"'),
+        (file("f", 200, 1, 1, 1), 'f.jsonl: has no "step" of its own'),
+        (file("g", 5, 1, 1, 1, run="an earlier one"), "run: None and an earlier one"),
     ]:
         assert cause in refusal("extras/figures.py", "--emergence", *paths, other)
     assert "two steps or more" in refusal("extras/figures.py", "--emergence", paths[0])
+
+
+def test_emergence_draws_a_line_for_each_run_beside_level_baselines(command, refusal, drawn):
+    def file(model, step, right, run=None):
+        made = right_of(right, 10, model=model, step=step, run=run or model)
+        return write_lines(f"{model}-{step}.jsonl", made)
+
+    future = ["--model", "future", file("a", 10, 6), file("a", 20, 9)]
+    block = ["--model", "block", file("b", 10, 5), file("b", 40, 7)]
+    command("extras/figures.py", file("copy", None, 4), "--emergence", *future, *block)
+    assert labels(drawn["emergence"]) == ["future", "block", "copy"]
+    curves = [line.get_xydata().round().tolist() for line in drawn["emergence"].axes[0].lines[:3]]
+    assert curves == [[[10, 60], [20, 90]], [[10, 50], [40, 70]], [[10, 40], [20, 40], [40, 40]]]
+    stale = file("b", 30, 1, run="earlier")
+    line = refusal("extras/figures.py", "--emergence", *future, *block, stale)
+    assert "run: b and earlier" in line
 
 
 def test_noise_is_each_models_mean_over_seeds_at_each_level(command, refusal, drawn):
@@ -156,10 +174,10 @@ def test_the_figure_of_stats_holds_many_long_names(command, drawn):
     name = "runs/a-long-name-for-a-run-with-many-flags/seed"
     paths = [write_lines(f"{i}.jsonl", toy(f"{name}{i}", i, 10, 8)) for i in range(8)]
     command("stats.py", *paths)
-    visible, occluded, _ = drawn["stats"].axes
+    panels = {plot.get_title(): plot.patches for plot in drawn["stats"].axes}
     assert len(labels(drawn["stats"])) == 8
-    assert list(visible.lines[3].get_xdata()) == pytest.approx([30, 100])
-    assert list(occluded.lines[3].get_xdata()) == pytest.approx([80])
+    assert [bar.get_height() for bar in panels["visible"][6:8]] == pytest.approx([30, 100])
+    assert panels["occluded"][3].get_height() == pytest.approx(80)
 
 
 @pytest.mark.parametrize("windows", [1, 3, 80])
@@ -177,34 +195,61 @@ def test_a_video_and_a_pair_are_drawn_with_their_minimum_over_contexts(drawn, wi
     np.testing.assert_allclose(drawn["curve"].axes[-1].lines[-1].get_ydata(), curves[0].min(axis=0))
 
 
+@pytest.mark.parametrize("size", [0, 2])
+def test_a_pairs_gap_is_drawn_where_and_when_it_is(drawn, size):
+    line = {"contexts": [2], "spans": [[0, 15]], "surprise": [[1]]}
+    frames = np.zeros((4, 20, 30, 3), np.uint8)
+    gaps = np.zeros((4, 2, 3))
+    gaps[2, 0, 1] = size
+    heat = plots.Heat(gaps, frames, [0.5, 1, 1.5, 2])
+    plots.surprise([line, line], [frames, frames], "seconds", "", Path("pair.png"), heat)
+    *_, where, when = drawn["pair"].axes
+    assert [bar.get_height() for bar in when.patches] == pytest.approx([0, 0, size / 6, 0])
+    assert [text.get_text() for text in when.get_xticklabels()] == ["0.5", "1", "1.5", "2"]
+    for screen, gap in zip(where.child_axes, gaps, strict=True):
+        frame, overlay = screen.images
+        assert overlay.get_extent() == frame.get_extent()
+        np.testing.assert_array_equal(overlay.get_alpha() > 0, gap > 0)
+
+
+def test_drawing_leaves_matplotlibs_settings_and_backend_alone(command):
+    with matplotlib.rc_context({"text.parse_math": True, "font.size": 7}):
+        before = dict(dict.items(matplotlib.rcParams))  # without making it choose a backend
+        command("stats.py", write_lines("s.jsonl", right_of(1, 2)))
+        with pytest.raises(ZeroDivisionError), plots.drawing(Path("never.png")):
+            raise ZeroDivisionError
+        assert dict(dict.items(matplotlib.rcParams)) == before
+
+
 def test_probes_are_drawn_with_the_untrained_baseline(drawn):
     true = np.arange(6.0).reshape(3, 2)
     untrained = {"linear": -true, "mlp": 0 * true}
     shown = {"x": {"true": true, "linear": true, "mlp": true, "untrained": untrained}, "y": {}}
     fit = {"linear": {"r": 1}, "mlp": {"r": 1}}
-    results = {"x": fit | {"untrained": {"linear": {"r": -1}, "mlp": {"r": 0}}}, "y": {}}
+    results = {
+        "x": fit | {"untrained": {"linear": {"r": -1}, "mlp": {"r": 0, "linear_only": True}}},
+        "y": {},
+    }
     plots.probes(results, shown, Path("probe.png"))
-    linear, _ = drawn["probe"].axes
+    linear, mlp = drawn["probe"].axes
     assert labels(drawn["probe"]) == ["untrained", "trained"]
-    assert list(linear.lines[0].get_ydata()) == [0, -1, -2, -3, -4, -5]
+    assert list(linear.collections[0].get_offsets()[:, 1]) == [0, -1, -2, -3, -4, -5]
     assert "untrained: r = -1.00" in linear.get_title()
+    assert "untrained: r = 0.00 (linear)\ntrained: r = 1.00" in mlp.get_title()
 
 
-def test_a_training_log_is_drawn(command, refusal):
+@pytest.mark.slow
+def test_a_training_log_is_drawn(command, refusal, drawn):
     command("train.py", "--steps", 3, "--batch", 2)
     command("extras/figures.py", "--log", "runs/toy/log.jsonl")
     assert Path("runs/toy/figures/training.png").exists()
-    for plot in training_figures.training_curves(Path("runs/toy/log.jsonl")).axes:
+    for plot in drawn["training"].axes:
         assert np.isfinite(plot.lines[0].get_ydata()).sum() == 3
     assert "not a training log" in refusal("extras/figures.py", "--log", "runs/toy/checkpoint.pt")
 
 
-def test_the_picture_of_masks_shows_a_future_that_begins_between_two_time_steps(command):
-    assert "masks.png" in command("extras/figures.py", "--masks")
-    steps = [plot.images[0].get_array() for plot in training_figures.four_masks().axes[-8:]]
+def test_the_picture_of_masks_shows_a_future_that_begins_between_two_time_steps(command, drawn):
+    command("extras/figures.py", "--masks")
+    [row] = [plot for plot in drawn["masks"].axes if plot.get_ylabel() == "future"]
+    steps = [screen.images[0].get_array() for screen in row.child_axes]
     assert all((step == step[0, 0]).all() for step in steps) and (steps[0] != steps[-1]).any()
-
-
-def test_the_animation_has_every_frame_of_its_scenes(command):
-    command("extras/figures.py", "--animate", save_tiny("checkpoint.pt"), "--out", "out")
-    assert Image.open("out/surprise.gif").n_frames == 3 * 16

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 from conftest import ROOT, read_lines
+from matplotlib.figure import Figure
 
 import model
-from extras import training_figures
+from extras import figures
 
 FROZEN = ROOT / "tests/frozen"
 VALUES = json.loads((FROZEN / "values.json").read_text())
@@ -104,8 +105,11 @@ def test_latents_give_their_linear_probe(command):
     assert now["untrained"]["linear"] == pytest.approx(then["untrained"]["linear"], rel=1e-3)
 
 
-def test_a_log_is_drawn_with_its_losses():
-    figure = training_figures.training_curves(Path("finished/log.jsonl"))
+def test_a_log_is_drawn_with_its_losses(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, path: drawn.append(figure))
+    figures.training_curves("finished/log.jsonl", Path("training.png"))
+    [figure] = drawn
     assert figure.axes[0].lines[0].get_ydata()[:2] == pytest.approx([1.1430547, 0.9553962])
 
 

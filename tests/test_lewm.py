@@ -500,9 +500,7 @@ def test_perturbations_get_scipys_paired_test_and_are_never_pooled(command, monk
     made = lines(zip(untouched, visual), "visual") + lines(zip(untouched, physical), "physical")
     write_lines("s.jsonl", [line | {"scene": line["scene"].split("/")[1]} for line in made])
     drawn = []
-    monkeypatch.setattr(
-        plots, "canvas", lambda *size, new=plots.canvas: drawn.append(new(*size)) or drawn[0]
-    )
+    monkeypatch.setattr(plots, "legend", lambda figure, marks: drawn.append(figure))
     command("stats.py", "s.jsonl", "--out", "out")
     found = json.loads(Path("out/stats.json").read_text())["files"]["s.jsonl"]
     assert set(found["rows"]) == {"group visual", "group physical"}

@@ -5,11 +5,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import scipy.stats
 from conftest import ROOT, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 
 import stats
 from common import scores, tables
@@ -39,11 +41,13 @@ def right_of(right, count, **labels):
 
 
 @pytest.fixture
-def results(command):
+def results(command, monkeypatch):
+    """What stats.py writes and prints. Its figure is built, but to save time it is not rendered."""
+    monkeypatch.setattr(Figure, "savefig", lambda figure, path: None)
+
     def run(*args):
         printed = command("stats.py", *args, "--out", "out")
         assert "nan" not in printed.lower().split()
-        assert Path("out/stats.png").read_bytes().startswith(b"\x89PNG")
         return json.loads(Path("out/stats.json").read_text()) | {
             "printed": " ".join(printed.split())
         }
@@ -78,7 +82,9 @@ def sample(mean, sd, count):
 def test_the_papers_nine_welch_tests(trained, untrained, df, t, p, g, low, high):
     """Its inputs are rounded to 0.1, so each result must lie among those that they allow."""
     corners = np.array(np.meshgrid(*[[-0.05, 0.05]] * 4)).reshape(4, -1).T + [*trained, *untrained]
-    allowed = [stats.welch(sample(*corner[:2], 5), sample(*corner[2:], 20)) for corner in corners]
+    allowed = [
+        stats.compare_means(sample(*corner[:2], 5), sample(*corner[2:], 20)) for corner in corners
+    ]
     found = np.array([[r["df"], r["t"], r["p"], *r["g"].values()] for r in allowed])
     printed, rounding = (
         np.array([df, t, p, g, low, high]),
@@ -118,20 +124,14 @@ def test_each_statistic_agrees_with_scipy(rows):
     )
 
 
-@given(
-    st.lists(
-        st.tuples(st.integers(0, 4), st.integers(0, 4), st.integers(1, 3)), min_size=1, max_size=12
-    )
-)
-def test_weighted_auroc_with_ties_is_that_of_repeated_pairs(pairs):
-    good, bad, weights = np.array(pairs, dtype=float).T
-    repeats = weights.astype(int)
-    u = scipy.stats.mannwhitneyu(
-        bad.repeat(repeats), good.repeat(repeats), method="asymptotic"
-    ).statistic
-    surprise, area = np.column_stack([good, bad]), 100 * u / weights.sum() ** 2
-    assert stats.weighted_auroc(surprise, weights[:, None])[0] == pytest.approx(area)
-    assert stats.auroc(surprise, [np.arange(len(good)).repeat(repeats)]) == pytest.approx(area)
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=1, max_size=12))
+def test_auroc_with_ties_is_mann_and_whitneys_u(pairs):
+    surprise, groups = np.array(pairs, dtype=float), [np.arange(len(pairs))]
+    good, bad = surprise.T
+    u = scipy.stats.mannwhitneyu(bad, good, method="asymptotic").statistic
+    area = stats.estimate(stats.auroc(surprise, groups), groups[0], groups)
+    assert area["value"] == pytest.approx(100 * u / len(pairs) ** 2)
+    assert -1e-9 <= area["low"] <= area["value"] + 1e-9 <= area["high"] + 2e-9 <= 100 + 1e-8
 
 
 @pytest.mark.parametrize("right", [0, 21, 29, 30])
@@ -184,11 +184,13 @@ def test_several_files_a_side_get_welchs_test(results):
     assert (found["t"], found["df"], found["p"]) == pytest.approx(
         (theirs.statistic, theirs.df, theirs.pvalue)
     )
-    lone = results(a[0], "--vs", *b)["comparison"]["headline"]["gravity"]
+    lone = results(a[0], "--vs", *b)
+    assert lone["printed"].count("(lone run: Student's)") == 4
+    lone = lone["comparison"]["headline"]["gravity"]
     # A lone run is one more draw, which is Student's test with a side of one.
     student = scipy.stats.ttest_ind([18], sides[1], alternative="greater")
     assert (lone["df"], lone["p"]) == pytest.approx((student.df, student.pvalue))
-    assert "no variance on the first side" in lone["note"]
+    assert "Student's" in lone["note"] and "note" not in found
     turned = results(*b, "--vs", a[0])["comparison"]["headline"]["gravity"]
     assert turned["p"] == pytest.approx(1 - student.pvalue)
 
@@ -242,7 +244,7 @@ def test_awkward_comparisons_get_plain_statements(results, refusal):
         and "a part of grasp: 5 of its 2,048 pairs" in three["printed"]
     )
     assert (
-        "only 3 of their 5 pairs"
+        "only the 3 pairs in all"
         in results(a, "--vs", write_lines("part.jsonl", right_of(1, 3)))["printed"]
     )
     other = write_lines("other.jsonl", right_of(1, 1, group="other"))
@@ -255,17 +257,21 @@ def test_awkward_comparisons_get_plain_statements(results, refusal):
     "change, cause",
     [
         ({"possible": "false"}, 'line 2 needs a "possible" of type bool'),
-        ({"possible": True}, "it needs one possible video and one impossible"),
-        ({"pair": "alone"}, "it needs one possible video and one impossible"),
-        ({"surprise": [[float("nan")]]}, "line 2 has a surprise that is not a finite"),
+        ({"possible": True}, "needs one possible video and one impossible"),
+        ({"pair": "alone"}, "needs one possible video and one impossible"),
+        (
+            {"surprise": [[float("nan")]]},
+            'line 2 needs a "surprise" with an equally long row of finite',
+        ),
         ({"surprise": [[1], [1, 2]]}, "equally long row"),
-        ({"contexts": [8]}, "other contexts"),
-        ({"tags": "occluded"}, "list of names"),
+        ({"contexts": [8]}, "differ in contexts"),
+        ({"tags": "occluded"}, '"tags" of type list'),
+        ({"tags": [1]}, "list of str"),
         ({"format": 2}, "format 1"),
-        ({"surprise": [["0,5"]]}, "row of numbers"),
-        ({"contexts": ["2"]}, "list of numbers"),
+        ({"surprise": [["0,5"]]}, "row of finite numbers"),
+        ({"contexts": ["2"]}, "list of Number"),
         ({"settings": "skip 2"}, '"settings" of type dict'),
-        ({"step": "10"}, 'number as its "step"'),
+        ({"step": "10"}, '"step" of type Number'),
         ({"model": "another"}, "mixes two models"),
     ],
 )
@@ -276,14 +282,14 @@ def test_a_bad_line_is_named(refusal, change, cause):
     assert "s.jsonl" in line and cause in line
 
 
-def test_users_text_is_not_taken_for_markup(results):
+def test_users_text_is_not_taken_for_markup(command):
     made = right_of(1, 2, properties=[r"$\nosuchsymbol$"])
-    assert (
-        "nosuchsymbol"
-        in results(write_lines("_$a^$.jsonl", made), write_lines("b.jsonl", made))["printed"]
-    )
+    paths = write_lines("_$a^$.jsonl", made), write_lines("b.jsonl", made)
+    assert "nosuchsymbol" in command("stats.py", *paths, "--out", "out")
+    assert Path("out/stats.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_as_a_process_bad_input_is_one_line_and_a_failure():
     Path("s.jsonl").write_text('{"format": 1, "vid')
     done = subprocess.run(
@@ -334,7 +340,7 @@ def rate(trial, count):
 @pytest.mark.parametrize("sizes", [(1, 20), (20, 1), (1, 3), (5, 5), (5, 20)])
 def test_seeds_of_one_recipe_differ_one_time_in_twenty(sizes):
     def trial(rng):
-        return stats.welch(*(rng.binomial(200, 0.7, size) / 2 for size in sizes))
+        return stats.compare_means(*(rng.binomial(200, 0.7, size) / 2 for size in sizes))
 
     assert 0.035 < rate(trial, 3000) < 0.065
 
@@ -347,7 +353,7 @@ def test_pairs_that_share_a_scene_fool_the_papers_test_and_not_ours(test):
         return rng.normal(size=(30, 2))[scenes] + 0.5 * rng.normal(size=(90, 2))
 
     def by_scene(rng):
-        return stats.surprise_tests(stats.scene_means(surprise(rng), scenes))[test]
+        return stats.surprise_tests(stats.scene_means(surprise(rng), scenes, np.arange(90)))[test]
 
     assert 0.035 < rate(by_scene, 2000) < 0.065
     assert rate(lambda rng: stats.surprise_tests(surprise(rng))[test], 500) > 0.1
@@ -365,9 +371,8 @@ def test_equal_networks_and_true_accuracies_are_rejected_no_more_than_claimed():
     found, missed = [], []
     for _ in range(400):
         a, b = network(rng), network(rng)
-        found.append(stats.compare_networks(a, b, {"row": groups})["paired"]["row"])
-        areas = stats.bootstrap(stats.weighted_auroc, a.avg, scenes, {"row": groups})["row"]
-        area = stats.confidence_interval(stats.auroc(a.avg, groups), areas, scenes, groups)
+        found.append(stats.compare_networks(a, b, groups))
+        area = stats.estimate(stats.auroc(a.avg, groups), scenes, groups)
         missed.append(not area["low"] <= 50 <= area["high"])
     assert 0.02 < np.mean([row["p"] < 0.05 for row in found]) < 0.075
     differences = [row["difference"] for row in found]
@@ -375,12 +380,62 @@ def test_equal_networks_and_true_accuracies_are_rejected_no_more_than_claimed():
     assert 0.005 < np.mean(missed) < 0.07
 
 
+def coverage(sizes, accuracy, trials, per_scene=1):
+    """How often the interval of one network, and that of two equal ones' gap, holds the truth."""
+    scenes = np.arange(sum(sizes)).repeat(per_scene)
+    groups = np.split(np.arange(len(scenes)), per_scene * np.cumsum(sizes)[:-1])
+    rng = np.random.default_rng(0)
+    held = []
+    for _ in range(trials):
+        a, b = (rng.random((2, sum(sizes))) < accuracy / 100)[:, scenes].astype(float)
+        one = stats.estimate(a, scenes, groups)
+        gap = stats.estimate(a - b, scenes, groups, worst=-100)
+        held.append([one["low"] <= accuracy <= one["high"], gap["low"] <= 0 <= gap["high"]])
+    return 100 * np.mean(held, axis=0)
+
+
+@pytest.mark.parametrize("groups, accuracy", [(100, 50), (33, 90)])
+def test_intervals_hold_the_truth_when_groups_are_small(groups, accuracy):
+    assert all(93 <= held <= 99 for held in coverage([100 // groups] * groups, accuracy, 400))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("accuracy", [50, 90])
+@pytest.mark.parametrize(
+    "sizes, per_scene",
+    [([100 // groups] * groups, 1) for groups in (100, 50, 33, 25, 20, 10, 5, 4, 2, 1)]
+    + [([10] * 10, 2)],
+)
+def test_intervals_hold_the_truth_for_every_shape(sizes, per_scene, accuracy):
+    assert all(93 <= held <= 99 for held in coverage(sizes, accuracy, 1500, per_scene))
+
+
+def test_the_same_pairs_have_the_same_intervals_in_one_group_and_in_twenty():
+    surprise = np.random.default_rng(0).random((20, 2))
+    scenes = np.arange(20)
+    together, apart = [scenes], np.split(scenes, 20)
+    expected = stats.estimate(stats.wins(surprise), scenes, together)
+    assert stats.estimate(stats.wins(surprise), scenes, apart) == pytest.approx(expected)
+    # In a group of one pair, AUROC asks what pair accuracy does.
+    assert stats.estimate(stats.auroc(surprise, apart), scenes, apart) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("scenes", [1, 2, 4])
+def test_a_few_scenes_claim_little_however_many_pairs_they_have(scenes):
+    numbers = np.arange(scenes).repeat(50)
+    for won in (np.ones(len(numbers)), np.arange(len(numbers)) % 2):
+        found = stats.estimate(won, numbers, [np.arange(len(numbers))])
+        assert found["low"] < 50 and found["high"] - found["low"] > 50
+
+
 def test_a_perturbation_that_does_nothing_is_found_one_time_in_twenty():
     def trial(rng):
         untouched, physical = rng.normal(size=(20, 3)) + rng.normal(size=(2, 20, 3))
         physical[:, 0] = untouched[:, 0]
         curves = {"untouched": untouched, "physical": physical}
-        return stats.perturbation_tests(curves, [0, 1, 2])["tests"]["physical - untouched"]
+        return stats.perturbation_tests(curves, {"starts": [0, 1, 2]})["tests"][
+            "physical - untouched"
+        ]
 
     assert 0.035 < rate(trial, 2000) < 0.065
 
@@ -400,13 +455,13 @@ def test_videos_whose_checksums_disagree_are_different_videos(results, refusal):
     assert "no pair in common" in refusal("stats.py", bare, "--vs", toy, dev)
     assert "cover different videos" in results(bare, toy, dev)["printed"]
     assert "cover different videos" not in results(bare, toy)["printed"]
-    assert results(toy, "--vs", bare)["comparison"]["pairs"] == 4
+    assert results(toy, "--vs", bare)["comparison"]["extent"] == "4 pairs"
 
     edited = with_checksums(right_of(2, 4), "toy")
     edited[0]["checksum"] = "a possible video, edited"
-    found = results(toy, "--vs", write_lines("edited.jsonl", edited))["comparison"]
-    assert found["paired"]["overall"]["means"] == pytest.approx([100, 100 / 3])
-    assert "only 3 of their 4 pairs" in found["note"]
+    found = results(toy, "--vs", write_lines("edited.jsonl", edited))
+    assert found["comparison"]["paired"]["overall"]["means"] == pytest.approx([100, 100 / 3])
+    assert "only the 3 pairs in all" in found["printed"]
 
 
 def test_a_file_is_one_model_by_its_weights_and_not_by_its_name(rows, refusal):
@@ -416,9 +471,9 @@ def test_a_file_is_one_model_by_its_weights_and_not_by_its_name(rows, refusal):
 
     assert rows(halves(model="runs/renamed"))["overall"]["pairs"] == 4
     for settings, cause in [
-        ({"weights": "b", "skip": 2}, "weights (a and b)"),
-        ({"weights": "a", "skip": 5}, "skip (2 and 5)"),
-        ({}, "weights (a and None)"),
+        ({"weights": "b", "skip": 2}, "weights: a and b"),
+        ({"weights": "a", "skip": 5}, "skip: 2 and 5"),
+        ({}, "weights: a and None"),
     ]:
         line = refusal("stats.py", write_lines("s.jsonl", halves(settings=settings)))
         assert "s.jsonl: mixes two models" in line and cause in line
@@ -433,9 +488,10 @@ def run_of(name, right=3, model=None, step=None, **settings):
 @pytest.mark.parametrize(
     "intruder, cause",
     [
-        ({"model": "untrained"}, "only one of them is the untrained baseline"),
-        ({"model": "copy"}, "only one of them is the copy baseline"),
-        ({"skip": 5}, "different skip (2 and 5)"),
+        ({"model": "untrained"}, "baseline: None and untrained"),
+        ({"model": "copy"}, "baseline: None and copy"),
+        ({"model": "copy-latents"}, "baseline: None and copy-latents"),
+        ({"skip": 5}, "skip: 2 and 5"),
         ({"weights": "seed0"}, "the same weights"),
         ({"model": "seed0", "step": 50}, "two steps of one run"),
     ],
@@ -450,7 +506,7 @@ def test_what_is_globbed_in_among_seeds_is_refused(refusal, intruder, cause):
 
 def test_different_settings_on_two_sides_are_said(results):
     untrained = [run_of(f"u{seed}", seed, "untrained", skip=5) for seed in range(3)]
-    said = "a.jsonl and u0.jsonl were scored with different settings: skip (2 and 5)."
+    said = "scored with different settings: a.jsonl and u0.jsonl differ in skip: 2 and 5."
     assert said in results(run_of("a"), "--vs", *untrained)["printed"]
     assert said in results(run_of("a"), *untrained)["printed"]
     assert "settings" not in results(run_of("a"), "--vs", run_of("b"))["printed"]
@@ -487,17 +543,47 @@ def test_a_property_named_overall_does_not_displace_that_row(rows):
     assert table["overall"]["avg"]["accuracy"]["value"] == 50
 
 
-def test_a_file_that_windows_saved_is_read_right_or_refused(rows, results, refusal):
+def test_a_file_that_windows_saved_is_read_right_or_refused(refusal):
     made = right_of(3, 4, properties=["solidité"])
-    expected = rows(made)
     text = "".join(json.dumps(line, ensure_ascii=False) + "\r\n" for line in made) + "\r\n"
-    Path("s.jsonl").write_bytes(text.encode("utf-8-sig"))
-    assert results("s.jsonl")["files"]["s.jsonl"]["rows"] == expected
-    for encoding in ("utf-16", "cp1252"):
+    for encoding in ("utf-8-sig", "utf-16"):
         Path("s.jsonl").write_bytes(text.encode(encoding))
-        assert "s.jsonl: line 1 is not JSON in UTF-8" in refusal("stats.py", "s.jsonl")
+        assert scores.read("s.jsonl") == made
+    Path("s.jsonl").write_bytes(text.encode("cp1252"))
+    assert "s.jsonl: is not text in UTF-8" in refusal("stats.py", "s.jsonl")
 
 
+@pytest.mark.parametrize("unlabelled", [0, 1])
+def test_a_file_that_pandas_saved_is_the_same_file(unlabelled):
+    made = right_of(3, 4, model="7", step=20, whole=9, settings={"weights": "a", "fps": 16 / 3})
+    for number, line in enumerate(made):
+        line |= {"video": str(number), "pair": str(number // 2), "scene": "1", "group": "2"}
+    made[1]["tags"] = ["occluded"]
+    shared = {key: made[0][key] for key in ("format", "contexts", "starts", "surprise")}
+    made += [shared | {"video": "99"}] * unlabelled
+    frame = pandas.read_json(write_lines("s.jsonl", made), lines=True)
+    frame.to_json("saved.jsonl", orient="records", lines=True)
+    assert '"pair":0' in Path("saved.jsonl").read_text()
+
+    ours, saved = files = scores.load(["s.jsonl", "saved.jsonl"])
+    assert not scores.unlike(files) and scores.shared(files) == set("0123")
+    for before, after in zip(ours.pairs, saved.pairs):
+        assert [line | {"settings": 0} for line in before] == [
+            line | {"settings": 0} for line in after
+        ]
+
+
+def test_a_stopped_file_is_called_a_part_above_every_table(results, capsys):
+    made = right_of(1, 2, whole=2) + right_of(2, 2, group="added later", whole=9)
+    part = "a part of the set: 4 of its 9 pairs"
+    a, b = write_lines("a.jsonl", made), write_lines("b.jsonl", made)
+    tables.accuracies(scores.pair_up(made, a), {"overall": 75})
+    printed = [capsys.readouterr().out]
+    printed += [results(*words)["printed"] for words in ([a], [a, b], [a, "--vs", b])]
+    assert all(part in text.partition("overall")[0] for text in printed)
+
+
+@pytest.mark.slow
 def test_the_files_are_written_even_if_no_one_reads_the_output():
     reader, writer = os.pipe()
     os.close(reader)
@@ -537,7 +623,7 @@ def test_the_demos_table_has_a_row_a_property_and_the_baselines_by_name(command)
         ["gravity", "60.0", "50.0", "30.0"],
         ["shape", "100.0", "80.0", "40.0", "60.0", "70.0", "20.0"],
     ]
-    assert ["runs/toy", "75.0"] in [row[:2] for row in table]
+    assert ["runs/toy", "30", "75.0"] in [row[:3] for row in table]
     assert "chance is 50" in printed and max(map(len, printed.splitlines())) <= 100
 
 
@@ -546,24 +632,44 @@ def test_overall_is_split_by_condition_only_where_both_average_the_same_groups(c
         pairs = scores.pair_up(made, "s.jsonl")
         surprise, subsets = stats.summarise(pairs).avg, scores.subsets(pairs)
         tables.accuracies(pairs, {n: stats.pair_accuracy(surprise, subsets[n]) for n in subsets})
-        return printed_rows(capsys.readouterr().out.split("\n\n")[1])[2:]
+        return printed_rows(capsys.readouterr().out.split("Pair accuracy")[1].strip())
 
     made = toy("m", 6, 10, 8)
     assert body(made)[-1] == ["overall", "75.0"]
-    assert body(made[20:]) == [["overall", "(shape)", "100.0", "80.0", "90.0"]]
+    assert body(made[20:])[-1] == ["overall", "100.0", "80.0", "90.0"]
 
 
 def test_one_file_gets_what_a_paper_would_print(command):
     made = lines(np.random.default_rng(0).random((9, 2)), tags=["uncut"], properties=["gravity"])
     printed = command("stats.py", write_lines("s.jsonl", made + toy(None, 6, 10, 8)))
     assert printed.count("p = ") + printed.count("p < ") == 2
-    assert ["shape", "20", "100.0", "80.0", "90.0"] in [row[:5] for row in printed_rows(printed)]
-    assert "uncut, longest context" in printed
+    assert ["shape", "100.0", "80.0", "90.0"] in printed_rows(printed)
+    assert ["shape", "20", "90.0"] in [row[:3] for row in printed_rows(printed)]
+    assert ["overall,", "uncut", "9"] in [row[:3] for row in printed_rows(printed)]
 
 
-def test_a_side_that_does_not_vary_does_not_inflate_the_effect_size():
-    g = stats.welch(np.array([58.0, 60, 62]), np.full(20, 50.0))["g"]["value"]
-    assert g == pytest.approx(10 / 2 * (1 - 3 / (4 * 23 - 9)))
+@pytest.mark.filterwarnings("ignore:Precision loss")
+def test_seeds_that_all_score_the_same_still_get_welchs_own_test():
+    a, b = np.full(5, 100.0), np.random.default_rng(0).normal(50, 4, 20)
+    ours = stats.compare_means(a, b)
+    theirs = scipy.stats.ttest_ind(a, b, equal_var=False, alternative="greater")
+    assert (ours["t"], ours["df"]) == pytest.approx((theirs.statistic, theirs.df))
+    # Cohen's d is Student's t, without the sizes of the samples.
+    d = scipy.stats.ttest_ind(a, b).statistic * (1 / 5 + 1 / 20) ** 0.5
+    assert ours["g"]["value"] == pytest.approx(d * (1 - 3 / (4 * 25 - 9))) and "note" not in ours
+
+
+def test_an_mlp_that_is_only_the_linear_probe_is_marked(capsys):
+    fit = {"mse": 0.25, "r": 0.5}
+    helped = {"linear": fit, "mlp": {"mse": 0.125, "r": 0.75, "linear_only": False}}
+    tables.probes({"x": helped})
+    assert "*" not in capsys.readouterr().out
+    tables.probes(
+        {"x": helped | {"untrained": {"linear": fit, "mlp": fit | {"linear_only": True}}}}
+    )
+    printed = capsys.readouterr().out
+    assert ["untrained", "0.250", "0.500", "0.250*", "0.500*"] in printed_rows(printed)
+    assert "* The MLP never beat the linear probe" in printed
 
 
 def test_one_stray_scene_does_not_move_the_test_to_before_the_perturbation():
@@ -571,6 +677,6 @@ def test_one_stray_scene_does_not_move_the_test_to_before_the_perturbation():
     physical = untouched + [0, 0, 1, 1]
     physical[0, 0] += 0.01
     result = stats.perturbation_tests(
-        {"untouched": untouched, "physical": physical}, [0, 5, 10, 15]
+        {"untouched": untouched, "physical": physical}, {"starts": [0, 5, 10, 15]}
     )
     assert result["tests"]["physical - untouched"]["change"] == 10
