@@ -137,7 +137,7 @@ def train(
     """Take the steps that are left. `run` is the record of those that were taken."""
     grid = net.config.grid(net.config.frames, net.config.resolution)
     log_every = min(10, math.ceil(recipe.steps / 100))  # a short run logs more often
-    learner = data_parallel(net) if devices.WORLD_SIZE > 1 else net
+    learner = data_parallel(net) if devices.DISTRIBUTED else net
     recent_targets: deque[Tensor] = deque(maxlen=48)  # for the collapse check
     skipped_in_a_row, most_skipped = 0, min(20, recipe.steps)  # whose gradient is not finite
     path, saved_at = out / checkpoint.NAME, time.monotonic()
@@ -226,7 +226,7 @@ def update(
                 group["weight_decay"] = decay if group["decays"] else 0.0
             optimizer.step()
         net.update_target(momentum)
-    net.zero_grad(set_to_none=devices.WORLD_SIZE == 1)  # see `data_parallel`
+    net.zero_grad(set_to_none=not devices.DISTRIBUTED)  # see `data_parallel`
     return finite
 
 

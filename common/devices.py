@@ -30,12 +30,13 @@ T = TypeVar("T")
 
 RANK = int(os.environ.get("RANK", 0))
 WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1))
+DISTRIBUTED = WORLD_SIZE > 1 or dist.is_torchelastic_launched()  # one card runs what many would
 IS_MAIN = RANK == 0  # the main process is the one that prints, and writes files
 
 
 def join(device: torch.device, timeout: timedelta = timedelta(days=1)) -> None:
     """Meet the other processes. One may keep the rest waiting for long, as it downloads."""
-    if WORLD_SIZE > 1 and not dist.is_initialized():
+    if DISTRIBUTED and not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timeout)
         atexit.register(dist.destroy_process_group)

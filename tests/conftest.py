@@ -136,6 +136,7 @@ def launch(script, *args, torchrun=(), **options):
     """Start a command in a process, and a process group, of its own."""
     launcher = ["-m", "torch.distributed.run", *map(str, torchrun)] if torchrun else []
     on_the_cpu = ["--device", "cpu"] if script in ("train.py", "surprise.py") else []
+    on_the_cpu = on_the_cpu if DEVICE == "cpu" else []
     words = [sys.executable, *launcher, str(ROOT / script), *map(str, args), *on_the_cpu]
     return subprocess.Popen(
         words,

@@ -1,22 +1,26 @@
-"""What `make gpu` checks on a card. On a CPU the same checks run at tiny sizes."""
+"""What `make gpu` checks on a CUDA card. It sets TEST_DEVICE, without which these are skipped."""
 
+import os
 import signal
+import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import DEVICE, TINY, read_lines, write_official
-from media import write_images
+from conftest import DEVICE, launch, processes, read_lines, write_official
+from media import write_images, write_video
 
 import masks
 import model
 import train
 from common import devices, scores
+from extras import bench
 
 FIND_ACCELERATOR = torch.accelerator.current_accelerator  # conftest hides it from other tests
-ON_A_CARD = DEVICE != "cpu"
-CONFIG = replace(model.SIZES["B"], resolution=112) if ON_A_CARD else replace(TINY, resolution=24)
+pytestmark = pytest.mark.skipif(DEVICE == "cpu", reason="`make gpu` runs these")
+CONFIG = replace(model.SIZES["B"], resolution=112)
 
 
 @pytest.fixture(autouse=True)
@@ -38,8 +42,7 @@ def loss_and_gradient(dtype, prepare=lambda net: None):
 
 
 def compile_and_checkpoint(net):
-    if not devices.has_compiler(net.device):
-        pytest.skip("torch.compile finds no compiler")
+    assert devices.can_compile(net.device)
     train.compile_blocks(net)
     net.checkpoint_activations()
 
@@ -81,13 +84,60 @@ def test_a_stopped_run_resumes(attempt, command, monkeypatch):
 
 
 def test_the_toy_demo_scores_as_on_a_cpu(command):
-    command("train.py", "--device", DEVICE, *([] if ON_A_CARD else ["--steps", 3]))
-    test = ["surprise.py", "--scenes", 150 if ON_A_CARD else 3]
+    command("train.py", "--device", DEVICE)
+    test = ["surprise.py", "--scenes", 150]
     command(*test, "--device", DEVICE, "--dtype", "float16", "--out", "half.jsonl")
     command(*test, "--device", "cpu", "--out", "full.jsonl")
     half, full = ([x["surprise"] for x in read_lines(f"{o}.jsonl")] for o in ("half", "full"))
     np.testing.assert_allclose(half, full, atol=1e-3)
-    if ON_A_CARD:  # it has had the whole training
-        pairs = scores.pair_up(read_lines("half.jsonl"), "half.jsonl")
-        averages = [[np.min(line["surprise"], axis=0).mean() for line in pair] for pair in pairs]
-        assert np.mean([impossible > possible for possible, impossible in averages]) > 0.9
+    pairs = scores.pair_up(read_lines("half.jsonl"), "half.jsonl")
+    assert np.mean([impossible["avg"] > possible["avg"] for possible, impossible in pairs]) > 0.9
+
+
+def flop_a_clip(config):
+    """Of the blocks' matrices and attention, over many draws of the masks."""
+    with torch.device("meta"):
+        net = model.VJEPA(config)
+
+    def forward(body, N):
+        weights = sum(p.numel() for p in body.parameters() if p.ndim == 2)
+        return N * (2 * weights + 4 * N * body.norm.weight.numel() * len(body.blocks))
+
+    grid, learning = config.grid(config.frames, config.resolution), []
+    for seed in range(200):
+        for context, target in masks.draw("block", grid, np.random.default_rng(seed)):
+            K, M = context.shape[1], target.shape[1]
+            learning.append(forward(net.encoder.body, K) + forward(net.predictor.body, K + M))
+    return forward(net.encoder.body, grid.size) + 3 * sum(learning) / 200
+
+
+def test_the_headline_command_trains_stops_and_resumes(capsys):
+    """Size L on all cards, from video files: your own in the folder VIDEOS, or made-up ones."""
+    videos = os.environ.get("VIDEOS") or "videos"
+    if videos == "videos":
+        ramp = np.add.outer(np.arange(360), np.arange(640))[..., None] * [1, 2, 3]
+        first = Path(write_video("videos/0.mp4", [np.uint8(ramp + t) for t in range(300)], 30))
+        for number in range(1, 2000):  # too many to be held in memory
+            os.link(first, f"videos/{number}.mp4")
+    cards, log = torch.cuda.device_count(), Path("runs/L/log.jsonl")
+    words = ["--size", "L", "--data", videos, "--steps", 24, "--batch", 192 * cards]
+
+    process = launch("train.py", *words, torchrun=[*processes(cards), "--shutdown-timeout", 200])
+    while process.poll() is None and not (log.exists() and log.read_text().count("\n") >= 4):
+        time.sleep(0.1)
+    process.terminate()
+    output = process.communicate(timeout=300)[0]
+    assert "stopped at step" in output and "blocks compiled" in output, output
+    resumed = launch("train.py", *words, torchrun=processes(cards)).communicate(timeout=900)[0]
+    assert "Trained" in resumed and "is at step" in resumed, resumed
+
+    lines = read_lines(log)
+    assert [line["step"] for line in lines] == list(range(1, 25))
+    assert lines[-1]["loss"] < lines[0]["loss"]
+    speed, waiting = np.median([[x["clips_per_second"], x["waiting"]] for x in lines[-12:]], 0)
+    peak = bench.peak_flops(torch.device("cuda"), torch.bfloat16)
+    share = speed * flop_a_clip(model.SIZES["L"]) / cards / peak
+    with capsys.disabled():
+        print("\n" + next(row for row in output.splitlines() if row.startswith("Training")))
+        print(f"{speed:.0f} clips a second, which is {share:.0%} of {peak / 1e12:.0f} TFLOP/s,")
+        print(f"in {lines[-1]['peak_gb']:.1f} GB, and with {waiting:.0%} of the time spent waiting")
