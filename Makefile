@@ -74,13 +74,11 @@ lewm: $(VENV)/record  # record a world, train a small LeWorldModel on it, probe 
 	$(BIN)/python probe.py --latents $(LEWM)/$(WORLD)-latents.npz --out $(LEWM)
 	$(BIN)/python stats.py $(LEWM)/test.jsonl --out $(LEWM)
 
-DEVICE = $(shell $(BIN)/python -c 'import torch; print("cuda" if torch.cuda.is_available() else "cpu")')
-TINY_cpu := --size toy --resolution 32
-
 gpu: $(VENV)/test  # check CUDA, and time it. OFFICIAL=../vjepa2 adds Meta's code as a peer.
 	$(if $(OFFICIAL),$(BIN)/python -m pip install -q timm einops)
-	TEST_DEVICE=$(DEVICE) $(BIN)/python -m pytest -q tests/test_gpu.py
-	$(BIN)/python -m extras.bench video quadruplet train --device $(DEVICE) $(TINY_$(DEVICE)) $(OFFICIAL:%=--official %)
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'there is no usable CUDA card'"
+	TEST_DEVICE=cuda $(BIN)/python -m pytest -q tests/test_gpu.py
+	$(BIN)/python -m extras.bench video quadruplet train --device cuda $(OFFICIAL:%=--official %)
 
 test: $(VENV)/test
 	$(BIN)/python -m pytest -q -m "not slow"

@@ -195,10 +195,12 @@ def can_compile(device: torch.device) -> bool:
     # Under DDP, torch cuts compiled code up, to send gradients early. A block is small enough.
     with suppress(AttributeError):  # the setting is private
         torch._dynamo.config.optimize_ddp = False
-    with suppress(RuntimeError):
-        torch.compile(torch.sin)(torch.zeros(2, device=device))
-        return device.type != "mps"
-    return False
+    try:
+        return device.type != "mps" and bool(
+            torch.compile(torch.cos)(torch.zeros(1, device=device))
+        )
+    except RuntimeError:
+        return False
 
 
 def prefetch(items: Iterator[T]) -> Iterator[T]:

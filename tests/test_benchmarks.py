@@ -18,6 +18,7 @@ from conftest import read_lines
 from media import clock_face, noise, read_clock, write_images, write_video
 from PIL import Image
 
+import surprise
 from data import benchmarks, download, testsets
 from data.benchmarks import BENCHMARKS
 from data.download import Source
@@ -56,7 +57,7 @@ def address(monkeypatch):
     for name, benchmark in list(BENCHMARKS.items()):
         if isinstance(benchmark.source, Source):
             source = Source(f"{url}/{benchmark.source.url.rsplit('/', 1)[1]}")
-            monkeypatch.setitem(BENCHMARKS, name, replace(benchmark, source=source))
+            monkeypatch.setitem(BENCHMARKS, name, benchmark._replace(source=source))
     yield url
     server.shutdown()
     server.server_close()
@@ -278,7 +279,7 @@ def test_grasp_keeps_the_centre_square():
     for side in ("P", "IP"):
         write_video(f"src/{side}_Gravity/000.mp4", [wide])
     _, frame = next(
-        testsets.benchmark_videos("grasp", Path("src"))[0].pictures(BENCHMARKS["grasp"].protocol)
+        testsets.benchmark_videos("grasp", Path("src"))[0].pictures(surprise.PROTOCOLS["grasp"])
     )
     assert frame.min() > 240
 
@@ -288,7 +289,7 @@ def test_inflevel_starts_after_the_priming_and_matches_lengths():
         write_video(f"src/gravity/{name}.mp4", [clock_face(i / 60) for i in range(length)])
     row = "gravity/a__ui.mp4,0,0,5,19,possible,gravity/a__uv.mp4,0,0,5,24,impossible"
     Path("src/gravity.csv").write_text(f"{INFLEVEL_HEADER}\n{row}\n")
-    protocol = replace(BENCHMARKS["inflevel"].protocol, resolution=40)
+    protocol = replace(surprise.PROTOCOLS["inflevel"], resolution=40)
     kept = [
         [round(60 * read_clock(frame)) for _, frame in one.pictures(protocol)]
         for one in testsets.benchmark_videos("inflevel", Path("src"))
@@ -337,7 +338,7 @@ def test_the_test_set_ends_in_the_leaderboards_zip(tiny, command):
     assert "a part" in command(
         "surprise.py", "--data", "intphys-test", "--root", "src", "--copy", "--out", "t.jsonl"
     )
-    surprise = [np.min(line["surprise"], axis=0) for line in read_lines("t.jsonl")]
+    curves = [np.min(line["surprise"], axis=0) for line in read_lines("t.jsonl")]
     for archive, how in [("t.zip", np.mean), ("t-max.zip", np.max)]:
         names, values = zip(
             *map(str.split, zipfile.ZipFile(archive).read("answer.txt").decode().splitlines())
@@ -347,7 +348,7 @@ def test_the_test_set_ends_in_the_leaderboards_zip(tiny, command):
             0,
             1,
         )
-        assert np.corrcoef(values, how(surprise, axis=1))[0, 1] == pytest.approx(-1)
+        assert np.corrcoef(values, how(curves, axis=1))[0, 1] == pytest.approx(-1)
 
 
 def test_sets_without_a_download_get_instructions(tiny, refusal):
@@ -363,7 +364,7 @@ def test_sets_without_a_download_get_instructions(tiny, refusal):
 def test_a_broken_off_download_resumes(tiny, attempt, refusal, monkeypatch, address, ranges):
     archive = Path(write_intphys()).read_bytes()
     source = Source(f"{address}/dev.tar.gz", hashlib.sha256(archive).hexdigest())
-    monkeypatch.setitem(BENCHMARKS, "intphys", replace(BENCHMARKS["intphys"], source=source))
+    monkeypatch.setitem(BENCHMARKS, "intphys", BENCHMARKS["intphys"]._replace(source=source))
     monkeypatch.setattr(Server, "ranges", ranges)
     monkeypatch.setattr(Server, "limit", 3000)
     assert "broke off after 3,000" in refusal("surprise.py", "--data", "intphys")
@@ -382,7 +383,7 @@ def test_wrong_downloads_leave_nothing_behind(tiny, refusal, monkeypatch, addres
         archive.write_bytes(damaged)
         assert "damaged" in refusal("surprise.py", "--data", "intphys")
     source = Source(f"{address}/dev.tar.gz", "0" * 64)
-    monkeypatch.setitem(BENCHMARKS, "intphys", replace(BENCHMARKS["intphys"], source=source))
+    monkeypatch.setitem(BENCHMARKS, "intphys", BENCHMARKS["intphys"]._replace(source=source))
     assert "wrong checksum" in refusal("surprise.py", "--data", "intphys")
     assert all(path.suffix == ".lock" for path in Path("downloads/intphys").iterdir())
 

@@ -122,7 +122,7 @@ def test_the_headline_command_trains_stops_and_resumes(capsys):
     cards, log = torch.cuda.device_count(), Path("runs/L/log.jsonl")
     words = ["--size", "L", "--data", videos, "--steps", 24, "--batch", 192 * cards]
 
-    process = launch("train.py", *words, torchrun=[*processes(cards), "--shutdown-timeout", 200])
+    process = launch("train.py", *words, torchrun=processes(cards))
     while process.poll() is None and not (log.exists() and log.read_text().count("\n") >= 4):
         time.sleep(0.1)
     process.terminate()

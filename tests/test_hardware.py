@@ -1,4 +1,6 @@
-"""Choosing the device and the precision, on pretended machines."""
+"""Choosing the device and the precision."""
+
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,42 +13,20 @@ from common import devices
 from common.cli import BadInput
 
 
-@pytest.fixture
-def machine(monkeypatch):
-    def pretend(kind):
-        monkeypatch.setattr(
-            torch.accelerator, "current_accelerator", lambda **_: torch.device(kind)
-        )
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-        monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
-
-    return pretend
+def test_a_toy_on_a_mac_defaults_to_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    assert devices.choose_device(None, small=True).type == "cpu"
+    assert devices.choose_device(None, small=False).type == "mps"
+    assert not devices.can_compile(torch.device("mps"))
 
 
-@pytest.mark.parametrize(
-    "gpu, asked, small, chosen",
-    [
-        ("mps", None, True, "cpu"),
-        ("mps", None, False, "mps"),
-        ("mps", "mps", True, "mps"),
-        ("mps", "cpu", False, "cpu"),
-        ("cuda", None, True, "cuda:0"),
-        ("cuda", "cuda:1", True, "cuda:1"),
-        ("cuda", "cpu", False, "cpu"),
-    ],
-)
-def test_the_user_chooses_and_a_toy_on_a_mac_defaults_to_the_cpu(
-    machine, gpu, asked, small, chosen
-):
-    machine(gpu)
-    assert str(devices.choose_device(asked, small)) == chosen
-
-
-@pytest.mark.parametrize("asked", ["mps", "cuda:2", "cuda:x", "gpu"])
-def test_a_device_that_is_not_there_is_refused(machine, asked):
-    machine("cuda")
-    with pytest.raises(BadInput, match="--device"):
-        devices.choose_device(asked, small=False)
+def test_a_card_that_torch_cannot_use_is_an_error_unless_the_cpu_is_asked_for(monkeypatch):
+    monkeypatch.setattr(devices, "DRIVER", Path())
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for asked in (None, "cuda"):
+        with pytest.raises(BadInput, match="update the driver"):
+            devices.choose_device(asked, small=True)
+    assert devices.choose_device("cpu", small=True).type == "cpu"
 
 
 def test_apples_gpu_trains_in_float32_unless_asked():

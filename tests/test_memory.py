@@ -1,4 +1,4 @@
-"""The default micro-batch fits 24 GB, by a count of every tensor of a step that is never run."""
+"""The default micro-batch fits the card, by a count of every tensor of a step that is never run."""
 
 import weakref
 from dataclasses import replace
@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 import masks
 import model
 import train
+from common import devices
 
 
 class Counting(TorchDispatchMode):
@@ -69,44 +70,71 @@ def peak_bytes(config, micro_batch, checkpointing, monkeypatch):
     return 4 * (weights + gradients_and_moments) + count.peak
 
 
-@pytest.mark.parametrize("size, side", [("B", 224), ("L", 224), ("H", 224), ("L", 384)])
-def test_the_default_micro_batch_fits_24_gb(size, side, monkeypatch):
+def choice(monkeypatch, config, gigabytes, asked=None, kind="cuda", dtype=torch.bfloat16):
+    """The micro-batch and the checkpointing that train.py would choose on such a device."""
+    monkeypatch.setattr(devices, "capacity", lambda device: gigabytes * 1e9)
+    with torch.device("meta"):
+        net = model.VJEPA(config)
+    fit, checkpointing = devices.fit_in_memory(
+        net, config.activations, torch.device(kind), dtype, asked
+    )
+    return min(fit, masks.GROUP), checkpointing
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "size, side, gigabytes, asked, checkpointing",
+    [
+        ("B", 224, 16, None, False),
+        ("L", 224, 16, None, True),
+        ("B", 224, 24, None, False),
+        ("L", 224, 24, None, False),
+        ("H", 224, 24, None, True),
+        ("L", 384, 24, None, True),
+        ("L", 384, 24, False, False),
+        ("L", 224, 24, True, True),
+        ("L", 224, 40, None, False),
+        ("H", 224, 40, None, False),
+        ("H", 224, 80, None, False),
+    ],
+)
+def test_the_default_micro_batch_fits(size, side, gigabytes, asked, checkpointing, monkeypatch):
     config = replace(model.SIZES[size], resolution=side)
-    micro_batch, checkpointing = train.fit_in_memory(config)
-    peak = peak_bytes(config, micro_batch, checkpointing, monkeypatch)
-    assert 8e9 < peak < 22e9  # CUDA itself, and gaps between tensors, need the rest
-    assert checkpointing == (size == "H" or side > 224)
+    micro_batch, chosen = choice(monkeypatch, config, gigabytes, asked)
+    peak = peak_bytes(config, micro_batch, chosen, monkeypatch)
+    assert 1 / 3 < peak / gigabytes / 1e9 < 11 / 12  # CUDA itself, and gaps, need the rest
+    assert chosen == checkpointing
 
 
-def test_without_checkpointing_h_gets_the_least_that_there_is():
-    assert train.fit_in_memory(model.SIZES["H"], checkpointing=False) == (1, False)
+def test_a_large_card_gets_whole_groups_and_a_small_one_the_least_that_there_is(monkeypatch):
+    assert choice(monkeypatch, model.SIZES["L"], 80) == (24, False)
+    assert choice(monkeypatch, model.SIZES["H"], 24, asked=False) == (1, False)
+    assert choice(monkeypatch, model.SIZES["L"], 16, kind="mps", dtype=torch.float32)[1]
 
 
-@pytest.mark.parametrize("side, asked", [(384, False), (224, True)])
-def test_it_fits_too_when_the_user_chooses_about_checkpointing(side, asked, monkeypatch):
-    config = replace(model.SIZES["L"], resolution=side)
-    micro_batch, checkpointing = train.fit_in_memory(config, asked)
-    assert checkpointing == asked
-    assert 8e9 < peak_bytes(config, micro_batch, asked, monkeypatch) < 22e9
+def test_all_processes_choose_for_the_smallest_card(monkeypatch):
+    alone = choice(monkeypatch, model.SIZES["L"], 24)
+    monkeypatch.setattr(devices, "gather", lambda mine: [mine, 24e9])
+    assert choice(monkeypatch, model.SIZES["L"], 80) == alone
 
 
-def test_under_ddp_the_gradients_take_no_memory_beside_its_buckets():
+def test_under_ddp_the_gradients_take_no_memory_beside_its_buckets(command, monkeypatch):
     torch.distributed.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
-    net, storages = model.VJEPA(TINY), []
-    learned = [weight for weight in net.parameters() if weight.requires_grad]
+    monkeypatch.setattr(devices, "DISTRIBUTED", True)
+    update, storages = train.update, []
 
-    def micro_batches():
-        for _ in range(2):
-            yield torch.zeros(1, 16, 16, 16, 3), [masks.future(TINY.grid(16, 16), 8)]
-            storages.append({weight.grad.untyped_storage().data_ptr() for weight in learned})
+    def watched(net, *more):
+        learned = [weight for weight in net.parameters() if weight.requires_grad]
+        storages.append({weight.grad.untyped_storage().data_ptr() for weight in learned})
+        return update(net, *more)
 
+    monkeypatch.setattr(train, "update", watched)
+    monkeypatch.setitem(model.SIZES, "B", TINY)
     try:
-        learner = train.data_parallel(net)
-        for step in range(3):
-            train.train_step(learner, [], micro_batches(), 2, train.PAPER, step, torch.float32)
+        command("train.py", "--size", "B", "--steps", 3, "--batch", 2, "--micro-batch", 1)
     finally:
         torch.distributed.destroy_process_group()
-    assert [len(one) for one in storages] == [1] * 6  # so small a model has a single bucket
+    assert [len(one) for one in storages] == [1] * 3  # so small a model has a single bucket
 
 
 def test_activation_checkpointing_changes_nothing_but_the_work(command, monkeypatch):

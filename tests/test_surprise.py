@@ -1,27 +1,28 @@
 import json
-import os
 import re
 import shutil
 import signal
 import time
 import weakref
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from conftest import ROOT, TINY, finish, launch, processes, read_lines, save_tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from media import noise, write_images, write_video
+from scipy import ndimage
 
+import masks
 import model
 import surprise
 from common.cli import BadInput
-from data import footage, own
-from data.footage import Protocol
+from data import testsets
+from data.testsets import Protocol
+
+CPU = torch.device("cpu")
 
 
 def write_pairs(count, folder="pairs", length=18):
@@ -31,6 +32,21 @@ def write_pairs(count, folder="pairs", length=18):
         write_images(f"{folder}/possible/{i}", [flicker[0]] * length)
         write_images(f"{folder}/impossible/{i}", flicker)
     return folder
+
+
+def slow_surprise(net, frames, contexts, window=16, stride=2):
+    """The definition, with nothing shared: the training loss of one window and one mask at a time."""
+    frames = torch.as_tensor(np.stack(frames))
+    last = len(frames) - window
+    starts = sorted({*range(0, last + 1, stride), last})
+    grid = net.config.grid(window, frames.shape[1])
+    with torch.no_grad():
+        return torch.tensor(
+            [
+                [net(frames[None, s : s + window], [masks.future(grid, c)])[0] for s in starts]
+                for c in contexts
+            ]
+        )
 
 
 def curves(path):
@@ -50,7 +66,7 @@ def test_copying_is_the_pixel_error_of_the_last_frame_seen(tiny, command):
     expected = 0.2 * np.array([[0, 0, 2 / 12, 4 / 12, 6 / 12], [0, 0, 2 / 4, 1, 0]])
     np.testing.assert_allclose(line["surprise"], expected, atol=1e-6)
     assert "0.0200  0.0667  frames 6 to 21" in printed  # Avg and Max of the two rows' minimum
-    assert next(tiny.parent.glob("v-*.png")).read_bytes().startswith(b"\x89PNG")
+    assert next(tiny.parent.glob("v-*.figures/v-*.png")).read_bytes().startswith(b"\x89PNG")
 
 
 def test_own_pairs_are_reported_by_group(tiny, command):
@@ -63,16 +79,16 @@ def test_own_pairs_are_reported_by_group(tiny, command):
     printed = command("surprise.py", "--data", "pairs", "--copy", "--out", "s.jsonl")
     assert re.search(r"right .* 100\.0\n", printed) and re.search(r"wrong .* 0\.0\n", printed)
     assert re.search(r"overall .* 50\.0\n", printed)
-    assert re.search(r"right/1 +0\.0000 +0\.3\d+ +right +s-pair-2.png", printed)
-    assert re.search(r"wrong/0 +0\.3\d+ +0\.0000 +wrong +s-pair-3.png", printed)
-    assert Path("s-pair-3.png").read_bytes().startswith(b"\x89PNG")
+    assert re.search(r"right/1 +0\.0000 +0\.3\d+ +right +s.figures.right_1-....\.png", printed)
+    assert re.search(r"wrong/0 +0\.3\d+ +0\.0000 +wrong +s.figures.wrong_0-....\.png", printed)
+    assert next(Path("s.figures").glob("wrong_0-*.png")).read_bytes().startswith(b"\x89PNG")
 
 
 def test_no_video_in_a_folder_is_passed_over(tiny):
     write_pairs(1, "all/deep/er")
     write_video("all/misc/loose.mp4", noise(2))
     write_images("all", noise(16))
-    names = [one.label["video"] for one in own.videos([Path("all")], Protocol(1, 16, (2,)))]
+    names = [one.label["video"] for one in testsets.own_videos([Path("all")])]
     assert names == ["deep/er/possible/0", "deep/er/impossible/0", "all", "all/misc/loose.mp4"]
 
 
@@ -106,12 +122,14 @@ def test_ordinary_commands_never_share_a_file(tiny, command):
     assert len({str(read_lines(path)[0]["surprise"]) for path in tiny.parent.glob("*.jsonl")}) == 7
 
 
-def test_the_default_is_the_newest_model_that_is_no_toy(command):
-    for age, (folder, name) in enumerate([("toy", "toy"), ("new", "L"), ("old", "L")]):
-        os.utime(save_tiny(f"runs/{folder}/checkpoint.pt", name=name), (1000 - age,) * 2)
-    assert "runs/new/checkpoint.pt" in command(
-        "surprise.py", "--data", write_images("v", noise(16))
-    )
+def test_the_default_is_the_only_model_that_is_no_toy(command, refusal):
+    usual = ["surprise.py", "--data", write_images("v", noise(16))]
+    save_tiny("runs/toy/checkpoint.pt", name="toy")
+    assert "name a toy with --checkpoint" in refusal(*usual)
+    save_tiny("runs/new/checkpoint.pt", name="L")
+    assert "runs/new/checkpoint.pt" in command(*usual)
+    save_tiny("runs/old/checkpoint.pt", name="L")
+    assert "several models (runs/new, runs/old); name one" in refusal(*usual)
 
 
 def test_without_a_checkpoint_it_says_how_to_get_one(refusal):
@@ -139,7 +157,7 @@ def test_without_a_checkpoint_it_says_how_to_get_one(refusal):
 )
 def test_bad_input_gets_one_line(tiny, refusal, flags, cause):
     write_pairs(1)
-    write_images("pairs/possible/1", noise(1))
+    write_images("pairs/possible/1", noise(18))
     Path("notes.txt").write_text("words " * 500)
     assert cause in refusal("surprise.py", "--data", write_images("v", noise(18)), *flags)
     assert Path("notes.txt").read_text() == "words " * 500
@@ -148,30 +166,31 @@ def test_bad_input_gets_one_line(tiny, refusal, flags, cause):
 def test_each_window_is_encoded_once_and_then_let_go(tiny, monkeypatch):
     net, targets = model.load(tiny), []
     net.target_encoder.register_forward_hook(lambda _, inputs, output: targets.append(len(output)))
-    video = own.single(write_video("long.mp4", noise(200)))
-    made, resize, most_alive = [], footage.resize, 0
+    video = testsets.one_video(write_video("long.mp4", noise(200)))
+    made, resize, most_alive = [], testsets.resize, 0
 
     def tracked(*args):
         made.append(weakref.ref(frame := np.ascontiguousarray(resize(*args))))
         return frame
 
-    def measure(batch, contexts):
+    def note(text):
         nonlocal most_alive
         most_alive = max(most_alive, sum(frame() is not None for frame in made))
-        return surprise.fast_surprise(net, batch, contexts)
 
-    monkeypatch.setattr(footage, "resize", tracked)
-    [line] = surprise.score_videos(measure, Protocol(1, 16, (2, 4, 8), resolution=16), 4, [video])
+    monkeypatch.setattr(testsets, "resize", tracked)
+    monkeypatch.setattr(surprise, "batch_size", lambda *_: 4)
+    protocol = Protocol(1, 16, (2, 4, 8), resolution=16)
+    [line] = surprise.score_videos(net, [video], protocol, CPU, note)
     assert sum(targets) == len(line["starts"]) == 93
     assert len(made) == 200 and 16 < most_alive <= 16 + 2 * 3 * 4  # three batches of four windows
 
 
-def test_shared_frames_are_computed_once_and_change_no_score(tiny):
+def test_shared_frames_are_computed_once_and_change_no_score(tiny, monkeypatch):
     a, b = noise(40), noise(40, seed=1)
     five = [a, np.r_[a[:20], b[20:]], b, np.r_[b[:20], a[20:]], a[6:]]  # the last begins late
-    videos = [own.single(write_images(f"v{i}", frames)) for i, frames in enumerate(five)]
+    videos = [testsets.one_video(write_images(f"v{i}", frames)) for i, frames in enumerate(five)]
     net, counts = model.load(tiny), {"target_encoder": 0, "predictor": 0}
-    plain = [surprise.video_surprise(net, frames, contexts=[4, 10]) for frames in five]
+    plain = [slow_surprise(net, frames, [4, 10]) for frames in five]
     for part in counts:
         getattr(net, part).register_forward_hook(
             lambda _, inputs, output, part=part: counts.update({part: counts[part] + len(output)})
@@ -179,7 +198,8 @@ def test_shared_frames_are_computed_once_and_change_no_score(tiny):
     for video in videos[:4]:
         video.label["scene"] = "quadruplet"
     protocol = Protocol(1, 16, (4, 10), resolution=16)
-    lines = surprise.score_videos(partial(surprise.fast_surprise, net), protocol, 1, videos)
+    monkeypatch.setattr(surprise, "batch_size", lambda *_: 1)
+    lines = surprise.score_videos(net, videos, protocol, CPU)
     torch.testing.assert_close([torch.tensor(line["surprise"]) for line in lines], plain)
     # A and B have 13 windows each. The 7 that span the splice are new in AB and BA. Of those, 1 has
     # the splice within its first 4 frames, and 4 within their first 10.
@@ -187,16 +207,14 @@ def test_shared_frames_are_computed_once_and_change_no_score(tiny):
 
 
 @given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 40), st.booleans())
-def test_resizing_is_torchs_bilinear(height, width, side, square):
+def test_resizing_is_bilinear_between_pixel_centres(height, width, side, square):
     picture = seen = noise(1, size=(height, width))[0]
     if square:
         top, left = (height - (least := min(height, width))) // 2, (width - least) // 2
         seen = picture[top : top + least, left : left + least]
-    expected = F.interpolate(
-        torch.tensor(seen).permute(2, 0, 1)[None].double(), (side, side), mode="bilinear"
-    )
-    resized = footage.resize(picture, side, square)
-    np.testing.assert_allclose(resized, expected[0].permute(1, 2, 0), atol=1e-3)
+    factors = side / seen.shape[0], side / seen.shape[1], 1
+    expected = ndimage.zoom(seen.astype(float), factors, order=1, mode="nearest", grid_mode=True)
+    np.testing.assert_allclose(testsets.resize(picture, side, square), expected, atol=1e-2)
 
 
 def test_a_few_scenes_are_taken_from_every_condition(command):
@@ -264,8 +282,12 @@ def test_the_command_gives_the_plain_functions_curves(tiny, command, flags):
     path = write_video("v.mp4", noise(45, size=(20, 30)), fps=10)
     words = [word for name, value in flags.items() for word in (f"--{name}", value)]
     command("surprise.py", "--data", path, *words, "--out", "s.jsonl")
-    plain = surprise.video_surprise(model.load("runs/tiny"), "v.mp4", **flags)
+    net = model.load("runs/tiny")
+    protocol = surprise.choose_protocol("own", net.config, **flags)
+    frames = [frame for _, frame in testsets.one_video(path).frames(protocol)]
+    plain = slow_surprise(net, frames, protocol.contexts, protocol.window, protocol.stride)
     torch.testing.assert_close(curves("s.jsonl")["v.mp4"], plain)
+    torch.testing.assert_close(surprise.video_surprise(net, "v.mp4", **flags), plain)
 
 
 def test_an_event_at_the_very_end_of_an_own_video_is_scored(command):
@@ -281,6 +303,7 @@ def test_an_event_at_the_very_end_of_an_own_video_is_scored(command):
     "frames, cause",
     [
         (noise(16) / 255, "from 0 to 255; these are float64 from 0 to 1"),
+        (noise(16) / 250, "from 0 to 255; these are float64 from 0 to 1.02"),
         (torch.tensor(noise(16)).permute(0, 3, 1, 2), "channels seem to come first"),
         (noise(16)[0], r"shape \(T, H, W, 3\)"),
         (noise(15), "fewer than one window"),
@@ -300,7 +323,7 @@ def test_any_function_is_evaluated_and_only_the_same_one_resumes_its_scores():
     assert lines == read_lines("mine.jsonl") and lines[1]["model"] == "brightness"
     assert lines[1]["surprise"] == [pytest.approx([noise(18)[4:16].mean(), noise(18)[6:].mean()])]
     assert surprise.evaluate(brightness, **options) == lines
-    with pytest.raises(BadInput, match="scored differently .weights"):
+    with pytest.raises(BadInput, match="scored by other code"):
         surprise.evaluate(lambda *given: 1.01 * brightness(*given), **options)
     with pytest.raises(BadInput, match="one number for each"):
         surprise.evaluate(lambda clips, context: clips.mean(), **options)
@@ -341,7 +364,7 @@ def test_partners_get_one_length_and_one_rate_or_are_refused(command, refusal):
     assert "have 10.0 and 20.0 frames a second" in refusal(*usual, "--skip", 1)
     write_video("pairs/impossible/a.mkv", noise(64), fps=10, **lossless)
     printed = command(*usual)
-    assert "a tie" in printed and "impossible/a.mkv: its last 3 kept frames were cut" in printed
+    assert "a tie" in printed and "impossible/a.mkv lost 3 frames" in printed
 
 
 def test_one_bad_video_is_named_and_the_rest_are_scored(tiny, attempt):
@@ -356,7 +379,7 @@ def test_one_bad_video_is_named_and_the_rest_are_scored(tiny, attempt):
 
 def test_a_figure_is_never_drawn_over_the_scores(tiny, command):
     command("surprise.py", "--data", write_images("v", noise(16)), "--out", "curve.png")
-    assert len(read_lines("curve.png")) == 1 and Path("curve.png.png").exists()
+    assert len(read_lines("curve.png")) == 1 and list(Path("curve.png.figures").glob("v-*.png"))
 
 
 def test_running_out_of_memory_is_one_line(tiny, refusal, monkeypatch):
@@ -365,20 +388,19 @@ def test_running_out_of_memory_is_one_line(tiny, refusal, monkeypatch):
     assert "out of memory; lower --resolution" in line
 
 
-def test_the_default_checkpoint_has_seen_real_video_and_is_described(attempt, monkeypatch):
+def test_the_default_checkpoint_is_described_and_may_lie_behind_a_link(attempt, monkeypatch):
     monkeypatch.setitem(model.SIZES, "B", TINY)
     score = ["surprise.py", "--data", write_images("v", noise(16))]
     attempt("train.py", "--size", "B", "--steps", 1, "--batch", 2)
-    said = "runs/B/checkpoint.pt: step 1 of 1, trained on the toy world; no collapse"
-    assert said in attempt(*score).out
+    assert "runs/B/checkpoint.pt: step 1 of 1, trained on the toy world\n" in attempt(*score).out
 
-    os.utime(save_tiny("disk/released/checkpoint.pt"), (1, 1))
+    shutil.rmtree("runs/B")
+    save_tiny("disk/released/checkpoint.pt")
     Path("runs/link").symlink_to(Path("disk").absolute())
+    assert "runs/link/released/checkpoint.pt: released weights" in attempt(*score).out
     Path("runs/cut").mkdir()
     Path("runs/cut/checkpoint.pt").write_text("cut short")
-    failure, printed, errors = attempt(*score)
-    assert not failure and "runs/link/released/checkpoint.pt: released weights" in printed
-    assert "Passing over runs/cut/checkpoint.pt" in errors
+    assert "runs/cut/checkpoint.pt: cut short" in attempt(*score).failure
 
 
 def test_a_collapse_is_told_from_the_checkpoint_or_an_older_runs_log(command, monkeypatch):
@@ -389,7 +411,7 @@ def test_a_collapse_is_told_from_the_checkpoint_or_an_older_runs_log(command, mo
     Path("runs/toy/log.jsonl").unlink()
     assert "HAD COLLAPSED" in command(*score, "runs/toy")
     log = shutil.copytree(ROOT / "tests/frozen/finished", Path("old")) / "log.jsonl"
-    assert "no collapse" in command(*score, "old")
+    assert "COLLAPSED" not in command(*score, "old")
     log.write_text(log.read_text().replace("false", "true"))
     assert "HAD COLLAPSED" in command(*score, "old")
 
@@ -403,14 +425,6 @@ def test_kept_weights_are_scored_together_and_each_file_has_its_step(command):
     half, whole = (read_lines(f"runs/toy/toy-scenes1{end}.jsonl")[0] for end in ("-step2", ""))
     assert (half["step"], whole["step"], half["model"]) == (2, 4, "runs/toy")
     assert whole == read_lines("final.jsonl")[0]
-
-
-def test_with_only_toys_the_hint_names_the_one_that_has_seen_real_video(command, refusal):
-    video = write_video("videos/a.mp4", noise(40), fps=10)
-    brief = ["train.py", "--steps", 1, "--batch", 2, "--workers", 0]
-    command(*brief, "--data", "videos", "--out", "runs/mine")
-    command(*brief)
-    assert "as in --checkpoint runs/mine" in refusal("surprise.py", "--data", video)
 
 
 def test_a_second_run_says_that_it_scores_nothing_again(tiny, command):

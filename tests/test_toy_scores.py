@@ -17,7 +17,7 @@ from extras import animation
 def test_the_test_has_100_pairs_a_condition_from_seeds_of_its_own():
     tests = {name: list(testsets.toy_test(seed, 0)) for name, seed in testsets.TOYS.items()}
     assert len(tests["toy"]) == 15 * 100 * 2
-    toy, dev = ({video.bodies.tobytes() for video in videos} for videos in tests.values())
+    toy, dev = ({video.source.bodies.tobytes() for video in videos} for videos in tests.values())
     assert not toy & dev
     assert not set(testsets.TOYS.values()) & {clips.WORLDS, clips.SUBSET, clips.NOISE}
 
