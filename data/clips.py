@@ -19,6 +19,7 @@ from av.video.reformatter import VideoReformatter
 from numpy.random import Generator, default_rng
 from torch import Tensor
 from torch.utils.data import get_worker_info
+from tqdm import tqdm
 
 from common import devices
 from common.cli import BadInput, counted, one_line
@@ -28,6 +29,8 @@ from data import episodes, find, toy, video
 WORLDS, FILES, MASKS, SUBSET, NOISE = range(5)  # each use of chance has a random stream of its own
 TRIES = 1000  # unusable files in a row, before giving up
 SAMPLED = 100  # files whose content a run remembers
+SMALL = 128  # pixels on a frame's shorter side; videos are held in memory at this size or less
+HELD_PIXELS = 2 * 10**8  # in the centre squares of all frames that are held: about 1.5 GB
 MOST_WORKERS = 24  # by default
 
 Key = tuple[int, int, int]  # seed, step, group
@@ -57,6 +60,10 @@ class Toy:
             worlds = [toy.draw(default_rng([SUBSET, group]), shape.group) for group in groups]
             self.worlds = np.concatenate(worlds)
 
+    def load(self, step: int) -> bool:
+        """Bring into memory what is to be held there, and say whether there is any."""
+        return False
+
     def clips(self, key: Key, rows: slice, skipped: Skipped) -> Tensor:
         rng = default_rng([WORLDS, *key])
         if self.limit:
@@ -80,6 +87,9 @@ class Episodes:
         self.pools = episodes.Pools(kept, shape.resolution)
         self.name = self.pools.name
 
+    def load(self, step: int) -> bool:
+        return bool(self.pools.load(step))
+
     def clips(self, key: Key, rows: slice, skipped: Skipped) -> Tensor:
         _, step, _ = key
         frames = self.shape.frames
@@ -88,13 +98,14 @@ class Episodes:
 
 
 class Videos:
-    """Clips from random places in random videos. None is decoded until a clip is wanted from it."""
+    """Clips from random places in random videos, decoded as they are wanted or held in memory."""
 
     def __init__(
         self, shape: Shape, sources: list[Path], video_fraction: float, frame_fraction: float
     ) -> None:
         self.shape = shape
         self.frame_fraction = frame_fraction
+        self.held: dict[Path, list[video.Shown]] = {}
         paths = [os.fsencode(path) for source in sources for path in find.videos(source)]
         # One fixed order for every fraction and seed, so that smaller subsets lie within larger.
         order = default_rng(SUBSET).permutation(len(paths))
@@ -110,6 +121,25 @@ class Videos:
     def path(self, number: int) -> Path:
         return Path(os.fsdecode(self.paths[number]))
 
+    def load(self, step: int) -> bool:
+        """Decode a small collection once, and not for every clip, if the model is small too."""
+        side = 2 * self.shape.resolution  # so that even the smallest crop is not enlarged
+        if side > SMALL or self.count > SAMPLED:
+            return False
+        counts = {}
+        for path in map(self.path, range(self.count)):
+            with suppress(BadInput):  # a broken file is reported when it is drawn
+                first = next(video.from_start(path)).frame
+                if min(first.height, first.width) > SMALL:  # or it is quick to decode as it is
+                    counts[path] = video.count_frames(path)
+            if path.is_dir() or sum(counts.values()) * side**2 > HELD_PIXELS:
+                return False
+        for path, count in counts.items():
+            frames = tqdm(video.shrunk(path, side), path.name, count, leave=False, unit="frame")
+            with suppress(BadInput):
+                self.held[path] = list(frames)
+        return bool(self.held)
+
     def clips(self, key: Key, rows: slice, skipped: Skipped) -> Tensor:
         rngs = [default_rng([FILES, *key, row]) for row in range(rows.start, rows.stop)]
         return torch.stack([self.first_usable(rng, skipped) for rng in rngs])
@@ -119,7 +149,9 @@ class Videos:
         _, frames, resolution, fps = self.shape
         for path in map(self.path, rng.choice(self.count, min(self.count, TRIES), replace=False)):
             try:
-                return clip(path, frames, fps, resolution, self.frame_fraction, rng)
+                return clip(
+                    path, frames, fps, resolution, self.frame_fraction, rng, self.held.get(path)
+                )
             except BadInput as error:
                 skipped[str(path)] = str(error)
         raise BadInput(f"no usable video among {len(skipped)} tried. For one, {skipped[str(path)]}")
@@ -179,7 +211,13 @@ def check_contents(source: Source, before: list[int | None], skipped: list[str])
 
 
 def clip(
-    path: Path, count: int, fps: float, resolution: int, frame_fraction: float, rng: Generator
+    path: Path,
+    count: int,
+    fps: float,
+    resolution: int,
+    frame_fraction: float,
+    rng: Generator,
+    held: list[video.Shown] | None = None,
 ) -> Tensor:
     """`count` frames, as (T, H, W, 3) uint8, from within the middle `frame_fraction` of a video.
 
@@ -194,7 +232,10 @@ def clip(
 
     scaler = VideoReformatter()
     with video.naming(path):
-        if path.is_dir():  # images have no clock, so a clip takes consecutive ones, as scoring does
+        if held:
+            frames = video.pick(held, start(held[-1].until), fps, count)
+        elif path.is_dir():
+            # Images have no clock, so a clip takes consecutive ones, as scoring does.
             names = find.images_in(path)
             if not names:
                 raise BadInput(f"{path}: not a folder of frames; list the videos in it one by one")
@@ -204,8 +245,8 @@ def clip(
         else:
             frames = video.sample(path, start, fps, count)
         size, rows, columns = crop(*video.upright_size(frames[0]), resolution, rng)
-        pictures = np.stack([video.rgb(frame, scaler, size)[rows, columns] for frame in frames])
-    clip = torch.from_numpy(pictures)
+        cropped = [video.rgb(frame, scaler, size)[rows, columns] for frame in frames]
+    clip = torch.from_numpy(np.stack(cropped))
     return clip.flip(2) if rng.integers(2) else clip  # mirrored, half of the time
 
 
@@ -281,10 +322,9 @@ class Loader:
 
     def start(self, steps: range) -> None:
         count = self.workers
-        if isinstance(self.source, Episodes):
-            count = 0  # they are in memory, and each worker would hold a copy
-            if steps:
-                self.source.pools.load(steps.start)  # now, while a signal stops the run at once
+        # Load now, while a signal still stops the run at once.
+        if steps and self.source.load(steps.start):
+            count = 0  # the clips come from memory, and each worker would hold a copy
         elif count is None:  # on a CPU, toy clips are too cheap to be worth another process
             worthwhile = self.device.type != "cpu" or isinstance(self.source, Videos)
             count = min(devices.cores(), MOST_WORKERS) if worthwhile else 0

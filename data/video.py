@@ -67,11 +67,18 @@ def length(path: Path) -> float:
 
 
 def still(path: Path, time: float) -> np.ndarray:
-    """The picture on show at that time, 240 pixels high."""
+    """The picture on show at that time, with 240 pixels on its shorter side."""
     [frame] = sample(path, lambda length: time, fps=1, count=1)
-    height, width = upright_size(frame)
     with naming(path):
-        return rgb(frame, VideoReformatter(), (240, max(1, 240 * width // height)))
+        return scaled(frame, VideoReformatter(), 240)
+
+
+def shrunk(path: Path, shorter_side: int) -> Iterator[Shown]:
+    """Every frame, upright and small enough to keep."""
+    scaler = VideoReformatter()
+    with naming(path):
+        for frame, since, until in from_start(path):
+            yield Shown(VideoFrame.from_ndarray(scaled(frame, scaler, shorter_side)), since, until)
 
 
 def image(path: Path) -> np.ndarray:
@@ -374,6 +381,12 @@ def rgb(
     if sideways:
         picture = picture.swapaxes(0, 1)
     return picture[::down, ::across]
+
+
+def scaled(frame: VideoFrame, scaler: VideoReformatter, shorter_side: int) -> np.ndarray:
+    height, width = upright_size(frame)
+    scale = shorter_side / min(height, width)
+    return rgb(frame, scaler, (round(scale * height), round(scale * width)))
 
 
 @functools.lru_cache(maxsize=16)

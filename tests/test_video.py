@@ -8,6 +8,7 @@ from unittest import mock
 import av
 import numpy as np
 import pytest
+import torch
 from conftest import read_lines
 from hypothesis import given
 from hypothesis import strategies as st
@@ -286,6 +287,51 @@ def test_lists_and_folders_mix():
     source = clips.Videos(SHAPE, [Path("set"), Path("lists/list.txt")], 1, 1)
     expected = ["set/a/x.MKV", "set/b/c/y.gif", "lists/été 1.mp4", "/far/b.mp4", "lists/c 2.avi"]
     assert paths_of(source) == {Path(name).absolute() for name in expected}
+
+
+def started(paths, workers=0):
+    source = clips.Videos(clips.Shape(24, 16, 20, FPS), paths, 1, 1)
+    loader = clips.Loader(source, 0, [clips.Part(0, slice(0, 12))], torch.device("cpu"), workers)
+    with mock.patch.object(clips, "SMALL", 40):
+        loader.start(range(1))
+    return loader
+
+
+def decoded_each_time(paths):
+    return clips.Videos(clips.Shape(24, 16, 20, FPS), paths, 1, 1).clips(
+        (0, 0, 0), slice(0, 12), {}
+    )
+
+
+@pytest.mark.parametrize("kind", ["mp4", "turned left", "variable rate webm", "resized midway"])
+def test_footage_in_memory_gives_the_same_moments_without_decoding(kind, uncropped, monkeypatch):
+    paths = [KINDS[kind](), write_clock("short.mp4", seconds=1)]
+    expected = decoded_each_time(paths)
+    loader = started(paths, workers=2)
+    monkeypatch.delattr(video, "opened")
+    for held, plain in zip(next(loader), expected, strict=True):
+        assert list(map(read_clock, held)) == list(map(read_clock, plain))
+
+
+def test_footage_in_memory_gives_the_same_crops():
+    y, x = np.mgrid[:120, :200]
+    path = write_video("ramps.mp4", [np.dstack([2 * y, x, x * 0]).astype(np.uint8)] * 9)
+    loader = started([path])
+    assert (
+        loader.source.held and (next(loader).float() - decoded_each_time([path])).abs().mean() < 3
+    )
+
+
+def test_only_small_collections_are_held_and_a_broken_file_is_still_reported(monkeypatch):
+    paths = [write_clock("a.mp4", seconds=1), Path("broken.mp4")]
+    paths[1].write_text("no video")
+    monkeypatch.setattr(clips, "HELD_PIXELS", 30 * 40 * 40)
+    loader = started(paths)
+    next(loader)
+    assert [path.name for path in loader.source.held] == ["a.mp4"]
+    assert [Path(name).name for name in loader.skipped] == ["broken.mp4"]
+    assert not started([*paths, write_video("more.mp4", noise(2, size=(48, 48)))]).source.held
+    assert not started([*paths, write_images("frames", noise(3))]).source.held
 
 
 @given(st.integers(200, 700), st.floats(0.5, 2), st.integers(0, 999))
