@@ -30,9 +30,9 @@ FEW := $(or $(SCENES),75)
 
 demo: $(VENV)/core  # train the toy model, and test it on impossible events beside the baselines
 	$(TRAIN) --keep-every $(KEEP_EVERY) --out $(TOY)
-	@$(TOGETHER) trained untrained emergence copy animation
+	@$(TOGETHER) trained untrained emergence copy-latents copy animation
 	$(BIN)/python stats.py $(TOY)/toy.jsonl $(TOY)/toy-untrained0.jsonl $(TOY)/toy-copy.jsonl \
-		--out $(TOY)
+		$(TOY)/toy-copy-latents.jsonl --out $(TOY)
 	@echo "Next, run make noise, to see why a JEPA predicts representations and not pixels."
 
 trained:
@@ -45,7 +45,7 @@ emergence:
 	$(QUIETLY) $(BIN)/python surprise.py --checkpoint $(TOY)/step*.pt --scenes $(FEW)
 	$(BIN)/python -m extras.figures --emergence $(TOY)/toy-scenes$(FEW)[.-]*jsonl --out $(TOY)
 animation:
-	$(BIN)/python -m extras.figures --animate $(TOY)/checkpoint.pt --out $(TOY)
+	$(BIN)/python -m extras.show --animate --checkpoint $(TOY) --out $(TOY)
 
 noise: $(VENV)/core  # train two models that predict pixels, and draw all three against camera noise
 	@$(TOGETHER) noise-latent noise-raw-pixels noise-pixels

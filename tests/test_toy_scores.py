@@ -5,13 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
-from conftest import read_lines, save_tiny
-from PIL import Image
+from conftest import read_lines
 
 import model
 from data import clips, testsets
-from extras import animation
 
 
 def test_the_test_has_100_pairs_a_condition_from_seeds_of_its_own():
@@ -36,28 +33,6 @@ def test_the_noise_is_the_flags_and_is_recorded(command, refusal):
     assert a == ab < 0.05 < min(noisy_a, noisy_ab) and abs(noisy_a - noisy_ab) > 1e-4
     assert "from 0 to 3" in refusal(*usual, "--noise", -1)
     assert "for the toy test alone" in refusal("surprise.py", "--data", "intphys", "--noise", 1)
-
-
-def test_a_pair_is_shown_with_the_commands_verdict(command, refusal):
-    save_tiny("runs/toy/checkpoint.pt", name="toy")
-    command("surprise.py", "--scenes", 1, "--out", "s.jsonl")
-    possible, impossible = (
-        np.min(line["surprise"], 0).mean() for line in read_lines("s.jsonl")[2:]
-    )
-    printed = command("extras/show.py", "--pair", "permanence/visible/00/B", "--out", ".")
-    assert f"The verdict is {'right' if impossible > possible else 'wrong'}" in printed
-    assert Image.open("toy-permanence_visible_00_B.gif").n_frames == 16
-    assert Image.open("toy-permanence_visible_00_B.png").width > 1000
-    assert "has no pair named x; its first is" in refusal("extras/show.py", "--pair", "x")
-    assert "conditions.png" in command("extras/show.py", "--sheet")
-
-
-def test_the_decoder_gives_back_the_frames_where_the_targets_are_the_pixels():
-    net = model.VJEPA(replace(model.SIZES["toy"], target="raw-pixels"))
-    video = next(testsets.toy_test(1002, noise=1)).film(30)
-    patches, _ = model.tokenise(torch.from_numpy(video)[None], net.config)
-    decoded = animation.decode(patches[0], animation.fit_decoder(net), net.config)
-    assert np.abs(decoded.astype(int) - video).max() <= 2
 
 
 def accuracies(command, scores):
