@@ -238,8 +238,7 @@ def main() -> None:
     except (KeyError, ValueError, AttributeError) as error:  # a tensor is missing or misshapen
         cause = f"not a whole V-JEPA 1 or 2, with encoder and predictor ({error!r})"
         raise BadInput(f"{args.source}: {cause}; see docs/released.md") from error
-    with checkpoint.strictly(args.source):
-        net = model.assemble(config, parts)
+    net = model.assemble(config, parts, args.source)
     if path.exists() and checkpoint.fingerprint(model.load(path)) != checkpoint.fingerprint(net):
         raise BadInput(f"{path}: holds other weights; use another --out")
     model.save(net, path)

@@ -10,34 +10,32 @@ SIGReg forbids that: it asks that z be spread like a standard Gaussian.
     python -m extras.lewm surprise --data test.h5 --checkpoint runs/tworoom        # for stats.py
 """
 
-import argparse
+import json
 import math
 import time
-from dataclasses import asdict, dataclass, field, replace
+from argparse import Namespace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import AdamW, Optimizer
 from tqdm import trange
 
 import model
-from common import checkpoint, cli, devices, files, latents
+import train
+from common import checkpoint, cli, devices, files, latents, score_writer
 from common.cli import BadInput, Stopped
-from common.devices import StopRequests
-from common.scores import Line
 from data import episodes, testsets
 from data.episodes import Episode
-from data.footage import EpisodeVideo
-from extras import lewm_files
-from surprise import write_scores
-from train import Muon
+from extras import convert
+from surprise import PROTOCOLS, Drawer, summarise
 
 SKIP = 5  # steps of the simulator from one frame to the next; their actions are taken together
-SAVE_EVERY = 20.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -57,8 +55,7 @@ class Config:
     predictor_heads: int = 16
     head_width: int = 64
     predictor_mlp: int = 2048
-    # Fingerprints are made from the repr, and those of older checkpoints must not change.
-    encoder: str = field(default="vit", repr=False)  # or "conv"
+    encoder: str = "vit"  # or "conv"
 
 
 @dataclass(frozen=True)
@@ -84,10 +81,11 @@ BRIEF = Recipe(steps=6000, batch=64, lr=2e-3, sigreg=0.3, directions=64, muon=Tr
 SIZES = {"paper": (Config(), Recipe()), "small": (SMALL, BRIEF)}
 
 
-class LeWM(nn.Module):
-    action_mean: Tensor
-    action_std: Tensor
+# --------------------------------------------------------------------------------------------------
+# The model and its loss
 
+
+class LeWM(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
@@ -102,8 +100,8 @@ class LeWM(nn.Module):
         )
         self.predictor = Predictor(config)
         self.pred_proj = projector(config)
-        self.register_buffer("action_mean", torch.zeros(config.actions))
-        self.register_buffer("action_std", torch.ones(config.actions))
+        self.action_mean = nn.Buffer(torch.zeros(config.actions))
+        self.action_std = nn.Buffer(torch.ones(config.actions))
 
     def encode(self, frames: Tensor) -> Tensor:
         """(B, T, H, W, 3), from 0 to 255, to z: (B, T, D). Each frame is encoded alone."""
@@ -147,21 +145,20 @@ class ViT(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.patch, width = config.patch, config.width
+        self.patch = config.patch
+        width = config.width
         self.embed = nn.Linear(3 * config.patch**2, width)
         self.cls = nn.Parameter(0.02 * torch.randn(1, 1, width))
         tokens = 1 + (config.resolution // config.patch) ** 2
         self.positions = nn.Parameter(config.position_std * torch.randn(1, tokens, width))
         blocks = [model.Block(width, config.heads, 4 * width, "gelu") for _ in range(config.depth)]
         self.blocks = nn.ModuleList(blocks)
-        self.norm = nn.LayerNorm(width)
+        self.norm = nn.LayerNorm(width, eps=1e-12)  # transformers' default, which the release has
         model.initialise(self, std=0.02)
         for block in blocks:  # each of a block's two branches begins by adding half the variance
             block.out.weight.data /= math.sqrt(2)
             block.down.weight.data /= math.sqrt(2)
-        for module in self.modules():
-            if isinstance(module, nn.LayerNorm):
-                module.eps = 1e-12  # transformers' default, which the release has
+            block.norm1.eps = block.norm2.eps = self.norm.eps
 
     def forward(self, frames: Tensor) -> Tensor:
         side = self.patch
@@ -176,9 +173,6 @@ class ViT(nn.Module):
 class ConvEncoder(nn.Module):
     """Our small encoder: three convolutions find features, and each is summed up by where it is."""
 
-    mean_frame: Tensor
-    pixel_std: Tensor
-
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.convolutions = nn.Sequential(
@@ -191,16 +185,12 @@ class ConvEncoder(nn.Module):
         )
         self.out = nn.Linear(3 * 64, config.width)
         self.norm = nn.LayerNorm(config.width)
-        self.register_buffer("mean_frame", torch.zeros(config.resolution, config.resolution, 3))
-        self.register_buffer("pixel_std", torch.ones(()))
-
-    def measure(self, frames: Tensor) -> None:
-        """Most of a frame never changes. Less the mean frame, only the moving things are left."""
-        self.mean_frame = frames.float().mean(dim=0)
-        self.pixel_std = (frames - self.mean_frame).std().clamp(min=1)
+        self.mean_frame = nn.Buffer(torch.zeros(config.resolution, config.resolution, 3))
+        self.pixel_std = nn.Buffer(torch.ones(()))
 
     def forward(self, frames: Tensor) -> Tensor:
-        pixels = frames.to(torch.float32, copy=True).sub_(self.mean_frame).div_(self.pixel_std)
+        # Most of a frame never changes. Less the mean frame, only the moving things are left.
+        pixels = (frames - self.mean_frame).div_(self.pixel_std)
         maps = self.convolutions(pixels.permute(0, 3, 1, 2))  # (B, 64, side, side)
         # Each map's sum, and its sums weighted by row and by column: how much of the feature there
         # is, and where. So what is learned of a thing in one place holds in all places.
@@ -231,12 +221,19 @@ class ActionBlock(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.heads, width, hidden = config.predictor_heads, config.width, config.predictor_mlp
-        inner = config.predictor_heads * config.head_width
+        self.heads = config.predictor_heads
+        width, hidden = config.width, config.predictor_mlp
+        inner = self.heads * config.head_width
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * inner, bias=False))
         self.out = nn.Sequential(nn.Linear(inner, width), nn.Dropout(0.1))
-        up = [nn.LayerNorm(width), nn.Linear(width, hidden), nn.GELU(), nn.Dropout(0.1)]
-        self.mlp = nn.Sequential(*up, nn.Linear(hidden, width), nn.Dropout(0.1))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width),
+            nn.Linear(width, hidden),
+            nn.GELU(),
+            nn.Dropout(0.1),
+            nn.Linear(hidden, width),
+            nn.Dropout(0.1),
+        )
         self.modulation = nn.Linear(width, 6 * width)
         for parameter in self.modulation.parameters():
             nn.init.zeros_(parameter)  # with its gates shut, a block begins by doing nothing
@@ -254,6 +251,13 @@ class ActionBlock(nn.Module):
         return self.out(x.transpose(1, 2).flatten(2))
 
 
+# --------------------------------------------------------------------------------------------------
+# Training
+
+FORMAT = "lewm 1"
+SAVE_EVERY = 20.0  # seconds
+
+
 def learning_rate(recipe: Recipe, step: int) -> float:
     """Up along a line for 1% of the steps, and then down to 0 along a cosine."""
     warmup = 0.01 * recipe.steps
@@ -263,82 +267,104 @@ def learning_rate(recipe: Recipe, step: int) -> float:
     return recipe.lr * (1 + math.cos(math.pi * progress)) / 2
 
 
-def make_optimizers(net: LeWM, recipe: Recipe, dtype: torch.dtype) -> list[Optimizer]:
-    if not recipe.muon:
-        return [torch.optim.AdamW(net.parameters(), weight_decay=1e-3, fused=True)]
+def make_optimizers(net: LeWM, recipe: Recipe, dtype: torch.dtype) -> dict[str, Optimizer]:
+    """By their keys in a checkpoint. The loop sets their rates."""
     matrices, others = [], []
     for name, weight in net.named_parameters():
-        if name.startswith(("encoder.", "projector.")) and weight.ndim > 1:
+        if recipe.muon and name.startswith(("encoder.", "projector.")) and weight.ndim > 1:
             matrices.append(weight)
         else:
             others.append(weight)
-    muon = Muon(matrices, dtype)
-    muon.param_groups[0]["weight_decay"] = 1e-3
-    return [torch.optim.AdamW(others, weight_decay=1e-3, fused=True), muon]
+    optimizers: dict[str, Optimizer] = {"optimizer": AdamW(others, fused=True)}
+    if matrices:
+        optimizers["muon"] = train.Muon(matrices, dtype)
+    return optimizers
 
 
-def untrained(config: Config, pools: episodes.Pools, actions: list[np.ndarray]) -> LeWM:
-    """Fresh weights, and the scales of these episodes' actions and pixels."""
-    net = LeWM(replace(config, actions=actions[0].shape[1]))
-    net.action_mean, net.action_std = lewm_files.action_statistics(actions)
-    if isinstance(net.encoder, ConvEncoder):
-        drawn = pools.draw(0, 1, 2000, np.random.default_rng(0))
-        net.encoder.measure(torch.stack([pools.held[one][at] for one, at in drawn]))
-    return net
+def action_scales(actions: Any) -> tuple[Tensor, Tensor]:
+    """The mean and the SD of some episodes' actions."""
+    rows = torch.from_numpy(np.concatenate(list(actions)))
+    std, mean = torch.std_mean(rows[rows.isfinite().all(dim=1)], dim=0)
+    return mean, std.where(std > 0, 1)
 
 
-def train(args: argparse.Namespace, device: torch.device) -> None:
+def fit(args: Namespace, device: torch.device) -> None:
     config, recipe = SIZES[args.size]
-    recipe = replace(recipe, **cli.given(args, "steps"))
-    dtype = devices.training_dtype(args.dtype, device)
     span = SKIP * config.history  # steps of the simulator in one sample
     found = episodes.listed(args.data, shortest=span + 1)[: args.episodes]
     pools = episodes.Pools(found, config.resolution)
     actions = {episode: episode.actions() for episode in found}
+    config = replace(config, actions=actions[found[0]].shape[1])
+    recipe = replace(recipe, **cli.given(args, "steps"))
 
-    torch.manual_seed(args.seed)
-    net = untrained(config, pools, list(actions.values())).to(device)
-    optimizers = make_optimizers(net, recipe, dtype)
-
+    # Resume, if this very command has run before. A run records which code has trained it.
     path = Path(args.checkpoint, "lewm.pt")
-    settings = {**asdict(net.config), **asdict(recipe), "seed": args.seed, "data": pools.name}
-    first = lewm_files.resume(path, settings, net, optimizers)
-    if first < recipe.steps:
-        pools.load(first)  # now, while a signal still stops the run at once
+    code = files.code_digest(__file__, model.__file__, train.__file__, episodes.__file__)
+    run, saved = checkpoint.resume(
+        path, config, recipe, code, "--checkpoint", seed=args.seed, data=pools.name
+    )
+    first = run["step"]
+    if first == recipe.steps:
+        return print("It was trained before, so there is nothing to do.")
+
+    # Fresh weights, and the scales of these episodes' actions and pixels.
+    torch.manual_seed(args.seed)
+    net = LeWM(config)
+    net.action_mean, net.action_std = action_scales(actions.values())
+    if isinstance(net.encoder, ConvEncoder):
+        drawn = pools.draw(0, 1, 2000, np.random.default_rng(0))
+        frames = torch.stack([pools.held[one][at] for one, at in drawn]).float()
+        net.encoder.mean_frame = frames.mean(dim=0)
+        net.encoder.pixel_std = (frames - frames.mean(dim=0)).std().clamp(min=1)
+    dtype = devices.training_dtype(args.dtype, device)
+    optimizers = make_optimizers(net.to(device), recipe, dtype)
+    if saved:
+        with checkpoint.strictly(path):
+            net.load_state_dict(saved["weights"])
+            for key, optimizer in optimizers.items():
+                optimizer.load_state_dict(saved[key])
+    pools.load(first)  # now, while a signal still stops the run at once
 
     saved_at = time.monotonic()
     bar = trange(first, recipe.steps, initial=first, total=recipe.steps, unit="step")
-    with StopRequests() as stop_requests:
+    with devices.StopRequests() as stop:
         for step in bar:
             # A step's samples and its dropout depend on the seed and the step alone.
             rng = np.random.default_rng([args.seed, step])
             torch.manual_seed(rng.integers(2**31))
             drawn = pools.draw(step, span + 1, recipe.batch, rng)
             frames = torch.stack([pools.held[one][at : at + span + 1 : SKIP] for one, at in drawn])
-            moves = torch.from_numpy(np.stack([actions[one][at : at + span] for one, at in drawn]))
+            moves = np.stack([actions[one][at : at + span] for one, at in drawn])
 
             with devices.autocast(device, dtype):
                 z = net.encode(frames.to(device))
-                error = net.errors(z, moves.to(device)).mean()
+                error = net.errors(z, torch.tensor(moves, device=device)).mean()
             directions = torch.randn(config.width, recipe.directions, device=device)
             gap = sigreg(z.transpose(0, 1), F.normalize(directions, dim=0))
             loss = error + recipe.sigreg * gap
             loss.backward()
-            if not math.isfinite(nn.utils.clip_grad_norm_(net.parameters(), 1.0)):
+            if not nn.utils.clip_grad_norm_(net.parameters(), 1.0).isfinite():
                 raise BadInput(f"step {step}: the loss is not finite; {path} is left as it was")
-            for optimizer in optimizers:
-                optimizer.param_groups[0]["lr"] = learning_rate(recipe, step)
+            for optimizer in optimizers.values():
+                optimizer.param_groups[0].update(lr=learning_rate(recipe, step), weight_decay=1e-3)
                 optimizer.step()
             net.zero_grad()
+            bar.set_postfix(error=error.item(), sigreg=gap.item(), refresh=False)
 
-            bar.set_postfix(error=f"{error:.3f}", sigreg=f"{gap:.2f}", refresh=False)
-            stopping = stop_requests.requested
-            if stopping or step + 1 == recipe.steps or time.monotonic() - saved_at > SAVE_EVERY:
-                lewm_files.save(path, settings, net, optimizers, step + 1)
+            done = run["step"] = step + 1
+            stopping = stop.requested
+            if stopping or done == recipe.steps or time.monotonic() - saved_at > SAVE_EVERY:
+                saved = {key: optimizer.state_dict() for key, optimizer in optimizers.items()}
+                saved |= {"format": FORMAT, "config": asdict(config), "weights": net.state_dict()}
+                checkpoint.write(saved | run, path)
                 saved_at = time.monotonic()
             if stopping:
-                raise Stopped(f"stopped at step {step + 1}")
-    print(f"Trained: {path}")
+                raise Stopped(f"stopped at step {done}")
+    print(f"Trained: {path}{checkpoint.remarks(run)}")
+
+
+# --------------------------------------------------------------------------------------------------
+# Latents and surprise
 
 
 @torch.inference_mode()
@@ -349,80 +375,187 @@ def encode(net: LeWM, frames: Tensor) -> Tensor:
 
 
 @torch.inference_mode()
-def surprise(net: LeWM, episode: Episode) -> Line:
+def surprise(net: LeWM, episode: Any) -> dict[str, Any]:
     """The error of each prediction one frame ahead, from the true z of the frames before it."""
-    history, z = net.config.history, encode(net, episode.pixels(net.config.resolution)[::SKIP])
-    actions = torch.from_numpy(episode.actions()).to(z.device)
+    z = encode(net, episode.pixels(net.config.resolution)[::SKIP])
+    actions = torch.tensor(episode.actions(), device=z.device)
     if actions.shape[1] != net.config.actions:
         raise BadInput(f"{episode.path}: its actions are not of the size that this model knows")
-    starts = range(len(z) - history)
-    windows = torch.stack([z[i : i + history + 1] for i in starts])
-    moves = torch.stack([actions[SKIP * i : SKIP * (i + history)] for i in starts])
+    history = net.config.history
+    starts = list(range(len(z) - history))
     spans = [[SKIP * i, SKIP * (i + history)] for i in starts]
+    windows = torch.stack([z[i : i + history + 1] for i in starts])
+    moves = torch.stack([actions[begin:end] for begin, end in spans])
     errors = net.errors(windows, moves)[:, -1].tolist()
-    return {"contexts": [history], "starts": list(starts), "spans": spans, "surprise": [errors]}
+    line = {"contexts": [history], "starts": starts, "spans": spans, "surprise": [errors]}
+    return line | {"avg": np.mean(errors), "max": max(errors)}
 
 
-def load(args: argparse.Namespace, device: torch.device) -> tuple[LeWM, LeWM, Path]:
-    """The model, its untrained twin, and the folder for their results."""
-    config, weights, folder = lewm_files.read(
-        args.checkpoint, args.actions or args.data, bool(args.actions)
-    )
-    torch.manual_seed(args.untrained or 0)
-    net, twin = LeWM(Config(**config)), LeWM(Config(**config))
-    with checkpoint.strictly(args.checkpoint):
-        net.load_state_dict(weights)
-    for name, scale in net.named_buffers():  # the baseline gets the same input
-        if name.endswith(("action_mean", "action_std", "mean_frame", "pixel_std")):
-            twin.get_buffer(name).copy_(scale)
-    return net.eval().to(device), twin.eval().to(device), folder
-
-
-def write_latents(args: argparse.Namespace, device: torch.device) -> None:
+def write_latents(args: Namespace, device: torch.device) -> None:
     net, twin, folder = load(args, device)
-    out = args.out or folder / f"{args.data.stem}-latents.npz"
 
     def rows(episode: Episode) -> latents.Latents:
         frames = episode.pixels(net.config.resolution)
-        z = {
-            "z": encode(net, frames).cpu().numpy(),
-            "untrained": encode(twin, frames).cpu().numpy(),
+        return {
+            "z": encode(net, frames).numpy(force=True),
+            "untrained": encode(twin, frames).numpy(force=True),
+            "episode": np.full(episode.length, episode.number),
+            **episode.quantities(),
         }
-        return z | {"episode": np.full(episode.length, episode.number)} | episode.quantities()
 
     found = episodes.listed(args.data)[: args.episodes or 1000]
     jobs = [partial(rows, episode) for episode in found]
-    identity = checkpoint.fingerprint(net), episodes.name(found)
-    latents.write(out, latents.collect(jobs, out.parent, identity))
+    out = args.out or folder / f"{args.data.stem}-latents.npz"
+    latents.write(out, latents.collect(jobs, out.parent, episodes.name(found)))
     print(f"Now: {cli.command('probe')} --latents {out}")
 
 
-def evaluate(args: argparse.Namespace, device: torch.device) -> None:
+def write_scores(args: Namespace, device: torch.device) -> None:
     net, twin, folder = load(args, device)
-    name, stem = str(folder), files.unique_stem(args.data)
+    name = folder.as_posix()
+    stem = files.unique_stem(args.data)
     if args.untrained is not None:
-        net, name, stem = twin, "untrained", f"{stem}-untrained{args.untrained}"
+        net, name = twin, "untrained"
+        stem += f"-untrained{args.untrained}"
+    out = args.out or folder / f"{stem}.jsonl"
     videos = testsets.episode_videos(args.data, SKIP * net.config.history + 1, args.episodes)
 
-    def score(some: list[EpisodeVideo], progress: object) -> list[Line]:
-        return [surprise(net, video.episode) for video in some]
-
     about = {"model": name, "settings": {"weights": checkpoint.fingerprint(net)}}
-    write_scores(args.out or folder / f"{stem}.jsonl", videos, score, about)
+    with score_writer.opened(out, videos, about) as file:
+        if (
+            file.witness
+        ):  # a finished video is measured again, to prove that this code gave the file
+            then = file.done[file.witness.label["video"]]
+            file.confirm(then["surprise"], surprise(net, file.witness.source)["surprise"])
+        for scene in file.todo():
+            file.append(scene, [surprise(net, video.source) for video in scene])
+        lines = file.lines()
+    if devices.IS_MAIN:
+        summarise(lines, out, Drawer(net, videos, PROTOCOLS["episodes"]))
+
+
+# --------------------------------------------------------------------------------------------------
+# Loading our lewm.pt, or the release's weights.pt and config.json
+
+RENAMES = {  # from the release's names to ours, in this order
+    r"^encoder\.(encoder\.layer|layers)\.": "encoder.blocks.",  # transformers 4, and 5
+    r"attention\.(attention\.query|q_proj)": "query",
+    r"attention\.(attention\.key|k_proj)": "key",
+    r"attention\.(attention\.value|v_proj)": "value",
+    r"attention\.(output\.dense|o_proj)": "out",
+    r"intermediate\.dense|mlp\.fc1": "up",
+    r"output\.dense|mlp\.fc2": "down",
+    r"layernorm_before": "norm1",
+    r"layernorm_after": "norm2",
+    r"layernorm|transformer\.norm": "norm",
+    r"embeddings\.cls_token": "cls",
+    r"embeddings\.position_embeddings|pos_embedding": "positions",
+    r"embeddings\.patch_embeddings\.projection": "embed",
+    r"transformer\.layers": "blocks",
+    r"attn\.norm": "qkv.0",
+    r"attn\.to_qkv": "qkv.1",
+    r"attn\.to_out": "out",
+    r"adaLN_modulation\.1": "modulation",
+    r"\.net\.": ".",
+    r"action_encoder\.patch_embed": "action_encoder.0",
+    r"action_encoder\.embed\.0": "action_encoder.1",
+    r"action_encoder\.embed\.2": "action_encoder.3",
+}
+# The release omits the mean and SD of its training actions. These are as others report them.
+ACTIONS = {
+    "tworoom": ([0.00314, -0.05159], [0.86757, 0.86888]),
+    "pusht": ([-0.0078126, 0.0068607], [0.2084675, 0.2067487]),
+    "reacher": ([0.0, 0.0], [0.577, 0.577]),
+    "cube": (
+        [0.0108847, -0.0031414, 0.0026466, 0.0004239, 0.1592526],
+        [0.2894199, 0.3937171, 0.6431367, 0.3928017, 0.2503074],
+    ),
+}
+
+
+def load(args: Namespace, device: torch.device) -> tuple[LeWM, LeWM, Path]:
+    """The model, its untrained twin, and the folder for their results."""
+    path = folder = Path(args.checkpoint)
+    if not path.parent.exists():  # so it is a name on Hugging Face
+        path = convert.from_hub(args.checkpoint, "weights.pt")
+        folder = Path("runs", folder.name)
+    if path.is_file():
+        folder = path.parent
+    else:
+        path /= "weights.pt" if (path / "weights.pt").exists() else "lewm.pt"
+    if not path.exists():
+        raise BadInput(f"{args.checkpoint}: no such checkpoint; the command `train` writes one")
+
+    saved = checkpoint.read(path)
+    with checkpoint.strictly(args.checkpoint):
+        if saved.get("format") == FORMAT:
+            config, weights = Config(**saved["config"]), saved["weights"]
+        else:
+            config, weights = from_release(saved, path.with_name("config.json"))
+    if "action_mean" not in weights:
+        if args.actions:
+            mean, std = action_scales(one.actions() for one in episodes.listed(args.actions))
+        else:
+            mean, std = torch.tensor(ACTIONS[episodes.environment(args.data)])
+        weights |= {"action_mean": mean, "action_std": std}
+
+    torch.manual_seed(args.untrained or 0)
+    net, twin = LeWM(config), LeWM(config)
+    with checkpoint.strictly(args.checkpoint):
+        net.load_state_dict(weights)
+    for name, scale in twin.named_buffers():  # the baseline gets the same input
+        if name.endswith(("action_mean", "action_std", "mean_frame", "pixel_std")):
+            scale.copy_(weights[name])
+    return net.eval().to(device), twin.eval().to(device), folder
+
+
+def from_release(released: convert.Weights, stated: Path) -> tuple[Config, convert.Weights]:
+    """Shapes tell the architecture, but for the heads: config.json has the predictor's."""
+    weights = convert.fuse_qkv(convert.renamed(released, RENAMES))
+    width, _, patch, _ = weights["encoder.embed.weight"].shape
+    for key in ("encoder.embed.weight", "action_encoder.0.weight"):
+        weights[key] = convert.as_linear(weights[key])
+    inner = weights["predictor.blocks.0.out.0.weight"].shape[1]
+    heads = inner // 64
+    if stated.exists():
+        heads = json.loads(stated.read_bytes())["predictor"]["heads"]
+    config = Config(
+        actions=weights["action_encoder.0.weight"].shape[1] // SKIP,
+        resolution=patch * math.isqrt(weights["encoder.positions"].shape[1] - 1),
+        patch=patch,
+        width=width,
+        depth=convert.count(weights, "norm1.weight"),
+        heads=max(3, width // 64),
+        projector=len(weights["projector.0.weight"]),
+        history=weights["predictor.positions"].shape[1],
+        predictor_depth=convert.count(weights, "modulation.weight"),
+        predictor_heads=heads,
+        head_width=inner // heads,
+        predictor_mlp=len(weights["predictor.blocks.0.mlp.1.weight"]),
+    )
+    return config, weights
+
+
+# --------------------------------------------------------------------------------------------------
+# The command
 
 
 def main() -> None:
-    commands = {"train": train, "latents": write_latents, "surprise": evaluate}
+    commands = {"train": fit, "latents": write_latents, "surprise": write_scores}
     parser = cli.Parser(__doc__)
-    add, count = parser.add_argument, cli.whole(1)
+    add = parser.add_argument
     add("command", choices=commands)
     add("--data", type=Path, required=True, help="an HDF5 file of episodes")
     add("--checkpoint", required=True, help="a run's folder, or released weights' hub name or path")
-    add("--episodes", type=count, help="default: all to train, 1000 for latents, 100 to score")
+    add(
+        "--episodes",
+        type=cli.whole(1),
+        help="default: all to train, 1000 for latents, 100 to score",
+    )
     devices.add_device_flag(parser)
     add = parser.add_argument_group("train").add_argument
     add("--size", choices=SIZES, default="paper", help="small is for a CPU")
-    add("--steps", type=count, help="how many; the schedule scales with it")
+    add("--steps", type=cli.whole(1), help="how many; the schedule scales with it")
     add("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where it is native")
     add("--seed", type=cli.whole(0), default=0, help="for the weights and the samples")
     add = parser.add_argument_group("latents and surprise").add_argument

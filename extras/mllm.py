@@ -6,17 +6,15 @@ Any OpenAI-compatible chat endpoint will do. Its key, if it wants one, comes fro
 Every frame is sent there. Stop it at will: the same command asks only for what is missing.
 """
 
-import argparse
 import base64
 import io
-import itertools
 import math
 import os
 import re
-import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +22,13 @@ import torch
 from numpy.random import default_rng
 from PIL import Image
 
+import model
 import surprise
-from common import cli, devices
+from common import cli, devices, files, score_writer
 from common.cli import BadInput, optional
 from common.scores import Line
 from data import testsets
-from data.footage import Protocol, Video
+from data.testsets import Protocol, Video
 
 QUESTION = (  # the paper's prompt, word for word, from after the two videos (its section 1.7)
     ". You are seeing a pair of videos, Video 1 and Video 2. They were both generated in a "
@@ -39,8 +38,9 @@ QUESTION = (  # the paper's prompt, word for word, from after the two videos (it
 )
 # Table S3: every how many frames one is kept, for Qwen and for Gemini.
 SKIPS = {"intphys": (5, 2), "grasp": (10, 10), "inflevel": (20, 30)}
+FRAMES = replace(model.SIZES["L"], fps=3, patch=1)  # the size and rate of your own videos' frames
 MOST_FRAMES = 1000  # of one video, in one request
-QUOTA_WAITS = (60, 60)  # seconds; the library's own retries are over before a minute's quota is
+OPTIONS = {"temperature": 0, "logprobs": True, "top_logprobs": 5}
 
 NAME = r"video[\s_*#]*([12])(?!\d)"
 NAMED = re.compile(NAME, re.IGNORECASE)
@@ -52,136 +52,94 @@ LISTED = re.compile(rf"{NAME}\W*(and|n?or|&|/)\W*[12]\b", re.IGNORECASE)  # as i
 # The question and the answer
 
 
-def message(pair: list[Video], protocol: Protocol) -> list[dict[str, Any]]:
-    def text(words: str) -> dict[str, Any]:
-        return {"type": "text", "text": words}
-
-    return [
-        text("Video 1: "),
-        *images(pair[0], protocol),
-        text(", Video 2: "),
-        *images(pair[1], protocol),
-        text(QUESTION),
-    ]
-
-
-def images(video: Video, protocol: Protocol) -> list[dict[str, Any]]:
-    parts: list[dict[str, Any]] = []
-    for _, picture in itertools.islice(video.pictures(protocol), video.limit):
-        if len(parts) == MOST_FRAMES:
-            raise BadInput(f"{video}: gives over {MOST_FRAMES:,} frames; use a larger --skip")
-        file = io.BytesIO()
-        Image.fromarray(picture.round().astype("uint8")).save(file, "JPEG", quality=95)
-        url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
-        parts.append({"type": "image_url", "image_url": {"url": url}})
-    return parts
+def message(pair: list[Video], protocol: Protocol) -> list[Any]:
+    content: list[Any] = []
+    for video, title in zip(pair, ["Video 1: ", ", Video 2: "]):
+        content.append({"type": "text", "text": title})
+        for number, (_, picture) in enumerate(islice(video.pictures(protocol), video.limit)):
+            if number == MOST_FRAMES:
+                raise BadInput(f"{video}: gives over {MOST_FRAMES:,} frames; use a larger --skip")
+            file = io.BytesIO()
+            Image.fromarray(picture.round().astype("uint8")).save(file, "JPEG", quality=95)
+            url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+            content.append({"type": "image_url", "image_url": {"url": url}})
+    return [*content, {"type": "text", "text": QUESTION}]
 
 
 def vote(answer: str) -> int | None:
     """The video that an answer chooses, going by the last sentence that names any."""
-    sentences = [sentence for sentence in re.split(r"[.!?\n]", answer) if NAMED.search(sentence)]
-    if not sentences:
-        return None
-    last = sentences[-1]
-    names = NAMED.findall(last)
-    names_both = len(set(names)) == 2 or LISTED.search(last)
-    if names_both and not CONCLUDED.search(last):  # as in "..., so the answer is Video 2"
-        return None
-    return int(names[-1])
+    for sentence in reversed(re.split(r"[.!?\n]", answer)):
+        if names := NAMED.findall(sentence):
+            names_both = len(set(names)) == 2 or LISTED.search(sentence)
+            if names_both and not CONCLUDED.search(sentence):  # "..., so the answer is Video 2"
+                break
+            return int(names[-1])
+    return None
 
 
-def probability_of_first(choice: Any) -> float | None:
-    """Eq. S4: P("1") / (P("1") + P("2")), at the token that completes the last name."""
-    tokens = choice.logprobs.content if choice.logprobs else None
-    chances = {"1": 0.0, "2": 0.0}
-    said = ""
-    for token in tokens or []:
-        names_before = len(NAMED.findall(said))
-        said += token.token
-        if len(NAMED.findall(said)) > names_before:
-            options = {one.token: one.logprob for one in [token, *(token.top_logprobs or [])]}
-            for digit in chances:
-                spellings = [text for text in options if text.strip() == digit]
-                chances[digit] = sum(math.exp(options[text]) for text in spellings)
-    total = sum(chances.values())
-    return chances["1"] / total if total else None
-
-
-def judge(
-    ask: Callable[[list[Any]], Any], pair: list[Video], protocol: Protocol, seed: int
-) -> dict[Video, Line]:
+def blame(line: Line) -> int:
     """The video that the model chooses gets a surprise of 1. If none, the possible one does."""
-    order = default_rng([seed, zlib.crc32(os.fsencode(pair[0].label["pair"]))]).permutation(2)
-    shown = [pair[i] for i in order]
-    choice = ask(message(shown, protocol))
-    answer = choice.message.content or ""
-    cut_off = choice.finish_reason == "length"  # the last name so far is only a passing thought
-    chosen = None if cut_off else vote(answer)
-    first = probability_of_first(choice) if chosen else None
+    # In an answer that was cut off, the last name is only a passing thought.
+    chosen = "cut off" not in line.get("tags", []) and vote(line["answer"])
+    return int(line["shown"] == chosen if chosen else line["possible"])
 
-    lines = {}
-    for number, video in enumerate(shown, 1):
-        picked = number == chosen if chosen else video.label["possible"]
-        line = {
-            "contexts": [0],
-            "starts": [0],
-            "surprise": [[int(picked)]],
-            "shown": number,
-            "answer": answer,
-        }
-        if not chosen:
-            line["tags"] = [*video.label.get("tags", []), "cut off" if cut_off else "refused"]
-        if first is not None:
-            line["probability"] = first if number == 1 else 1 - first
-        lines[video] = line
-    return lines
+
+def chances(tokens: list[Any]) -> list[float]:
+    """P("1") and P("2"), at the token that completes the last name."""
+    options: dict[str, float] = {}
+    said = ""
+    for token in tokens:
+        if len(NAMED.findall(said + token.token)) > len(NAMED.findall(said)):
+            options = {one.token: one.logprob for one in [token, *(token.top_logprobs or [])]}
+        said += token.token
+    return [sum(math.exp(options[text]) for text in options if text.strip() == d) for d in "12"]
+
+
+def read(choice: Any, video: Video, index: int) -> Line:
+    """What a reply says of the video that was shown first (0) or second (1)."""
+    answer = getattr(choice.message, "content", None) or ""  # a filter may leave no message
+    P = chances(getattr(choice.logprobs, "content", None) or [])
+    line = video.label | {"contexts": [0], "starts": [0], "shown": index + 1, "answer": answer}
+    cut_off = choice.finish_reason == "length"
+    if cut_off or not vote(answer):
+        line["tags"] = [*line.get("tags", []), "cut off" if cut_off else "refused"]
+    elif any(P):
+        line["probability"] = P[index] / sum(P)  # Eq. S4
+    score = blame(line)
+    return line | {"surprise": [[score]], "avg": score, "max": score}
 
 
 # --------------------------------------------------------------------------------------------------
 # The server
 
+# The client tries again after a passing fault. This many times take two minutes, and so outlast a
+# quota that goes by the minute.
+PATIENT = 20
 
-def connect(args: argparse.Namespace) -> Callable[[list[Any]], Any]:
-    """A function from a message to the model's reply. The library retries where it may help."""
-    openai = optional("openai", "mllm")
-    key = os.environ.get("OPENAI_API_KEY", "").strip()
-    client = openai.OpenAI(
-        base_url=args.url, api_key=key or "none", timeout=args.timeout, max_retries=4
-    )
-    options = {"temperature": 0, "max_tokens": args.max_tokens, "logprobs": True, "top_logprobs": 5}
 
-    def ask(content: list[Any]) -> Any:
+def ask(client: Any, options: dict[str, Any], content: list[Any]) -> Any:
+    """The model's reply. It changes those `options` that the server refuses, for good."""
+    try:
         messages = [{"role": "user", "content": content}]
-        waits = list(QUOTA_WAITS)
-        while True:
-            try:
-                reply = client.chat.completions.create(
-                    model=args.model, messages=messages, **options
-                )
-                if not reply.choices[0].message:
-                    raise ValueError("the reply holds no message")
-                return reply.choices[0]
-            # The library passes on whatever a server sends, so a wrong reply can fail in any way.
-            except (
-                openai.OpenAIError,
-                AttributeError,
-                LookupError,
-                TypeError,
-                ValueError,
-            ) as error:
-                status = getattr(error, "status_code", None)
-                complaint = str(error).replace(key, "KEY") if key else str(error)
-                if status in (400, 403, 422) and give_way(options, complaint):
-                    continue
-                if status == 429 and waits:
-                    devices.print_main(f"{args.model}: over its quota; waiting {waits[0]} s")
-                    time.sleep(waits.pop(0))
-                    continue
-                cause = " ".join(complaint.split())[:200]
-                remedy = advice(status, isinstance(error, openai.APITimeoutError))
-                raise BadInput(f"{args.model}: a request failed ({cause}); {remedy}") from None
+        choice = client.chat.completions.create(messages=messages, **options).choices[0]
+        if not (choice.message or choice.finish_reason):
+            raise ValueError("the reply is empty")
+        return choice
+    except (
+        Exception
+    ) as error:  # the client passes on whatever a server sends, so it fails variously
+        status = getattr(error, "status_code", None)
+        # Of Gemini's errors, only the body has the text.
+        complaint = f"{type(error).__name__}: {getattr(error, 'body', None) or error}"
 
-    return ask
+    if status == 429 and client.max_retries < PATIENT:
+        print("The server says that a quota is used up; trying for two minutes.")
+        return ask(client.with_options(max_retries=PATIENT), options, content)
+    if status in (400, 403, 422) and give_way(options, complaint):
+        return ask(client, options, content)
+    cause = cli.one_line(complaint.replace(client.api_key, "KEY"))
+    advice = "see docs/comparisons.md; the same command resumes"
+    raise BadInput(f"{options['model']}: a request failed ({cause}); {advice}")
 
 
 def give_way(options: dict[str, Any], complaint: str) -> bool:
@@ -190,7 +148,7 @@ def give_way(options: dict[str, Any], complaint: str) -> bool:
         options["max_completion_tokens"] = options.pop("max_tokens")
     elif "temperature" in options and "temperature" in complaint:
         del options["temperature"]
-        devices.print_main("The model refuses temperature 0, so its answers may vary.")
+        print("The model refuses temperature 0, so its answers may vary.")
     elif "logprobs" in options:  # servers refuse these in all sorts of words
         del options["logprobs"], options["top_logprobs"]
     else:
@@ -198,70 +156,11 @@ def give_way(options: dict[str, Any], complaint: str) -> bool:
     return True
 
 
-def advice(status: int | None, timed_out: bool) -> str:
-    if timed_out:
-        return "raise --timeout, or send fewer frames with a larger --skip"
-    if status is None:
-        return "check that a chat server is running at --url"
-    if status in (401, 403):
-        return "set OPENAI_API_KEY to a key that may use this model"
-    if status in (404, 405):
-        return "check --model, and --url, which usually ends in /v1"
-    if status == 429:
-        return "check your quota, and run the same command to resume once it allows"
-    if status < 500:
-        fewer = "use a larger --skip or a smaller --max-tokens"
-        return f"if the request is too large, {fewer}, or raise vLLM's --limit-mm-per-prompt"
-    return "the fault is the server's; once it is back, run the same command to resume"
-
-
 # --------------------------------------------------------------------------------------------------
 # The command
 
 
 def main() -> None:
-    args = parse()
-    devices.join(torch.device("cpu"))
-    ask = connect(args)
-    test = testsets.TestSet(**cli.given(args, *testsets.FLAGS))
-    out = args.out or Path("runs", re.sub(r"[^\w.-]+", "-", args.model), test.file_name())
-    if test.name in SKIPS and not test.skip:
-        for_qwen, for_gemini = SKIPS[str(test.name)]
-        test.skip = for_gemini if "gemini" in args.model.lower() else for_qwen
-    protocol = test.protocol(resolution=224, fps=3)
-    videos = test.videos(protocol)
-    pairs = defaultdict(list)
-    for video in videos:
-        if "pair" not in video.label:
-            raise BadInput(f"{video}: has no partner to be judged against; --data needs pairs")
-        pairs[video.label["pair"]].append(video)
-
-    def score(missing: list[Video], progress: object) -> list[Line]:
-        lines = judge(ask, pairs[missing[0].label["pair"]], protocol, args.seed)
-        return [lines[video] for video in missing]
-
-    def announce(requests: int) -> None:
-        devices.print_main(
-            f"Sending {cli.counted(requests, 'request')} to {args.model}, into {out}"
-        )
-
-    settings = {"weights": args.model, "seed": args.seed, "max_tokens": args.max_tokens}
-    settings |= {**test.settings, "skip": protocol.skip, "resolution": protocol.resolution}
-    about = {"model": args.model, "settings": settings}
-    lines = surprise.write_scores(out, videos, score, about, unit="pair", announce=announce)
-    refused = {line["pair"] for line in lines if "refused" in line.get("tags", [])}
-    cut_off = {line["pair"] for line in lines if "cut off" in line.get("tags", [])}
-    devices.print_main(
-        f"Refused: {len(refused):,} of {len(pairs):,} pairs ({len(refused) / len(pairs):.1%})"
-    )
-    if cut_off:
-        devices.print_main(
-            f"Cut off: {len(cut_off):,} of {len(pairs):,} answers, which count as wrong; "
-            "raise --max-tokens, with another --out"
-        )
-
-
-def parse() -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     add = parser.add_argument
     add("--url", required=True, help="the endpoint, up to /chat/completions")
@@ -270,11 +169,71 @@ def parse() -> argparse.Namespace:
     add("--seed", type=cli.whole(0), default=0, help="for the order of each pair's videos")
     add("--max-tokens", type=cli.whole(1), default=2048, help="the longest answer")
     add("--timeout", type=float, default=600, help="seconds to wait for one")
-    testsets.add_flags(parser, windows=False)
+    surprise.add_flags(parser, windows=False)
     args = parser.parse_args()
     if not args.url.startswith(("http://", "https://")):
         parser.error("--url must begin with http:// or https://")
-    return args
+    key = os.environ.get("OPENAI_API_KEY", "").strip() or "no-key"
+    client = optional("openai", "mllm").OpenAI(
+        base_url=args.url, api_key=key, timeout=args.timeout, max_retries=4
+    )
+    options = OPTIONS | {"model": args.model, "max_tokens": args.max_tokens}
+
+    test = testsets.TestSet(**cli.given(args, *testsets.FLAGS))
+    flags = cli.given(args, *surprise.FLAGS)
+    out = args.out or Path("runs", re.sub(r"[^\w.-]+", "-", args.model), test.file_name(**flags))
+    if test.kind in SKIPS:
+        for_qwen, for_gemini = SKIPS[test.kind]
+        flags.setdefault("skip", for_gemini if "gemini" in args.model.lower() else for_qwen)
+    protocol = surprise.choose_protocol(test.kind, FRAMES, **flags)
+    devices.join(torch.device("cpu"))
+    videos = test.videos(protocol)
+    pairs = defaultdict(list)
+    for video in videos:
+        if "pair" not in video.label:
+            raise BadInput(f"{video}: has no partner to be judged against; --data needs pairs")
+        pairs[video.label["pair"]].append(video)
+
+    def question(video: Video) -> tuple[list[Video], list[Any], str]:
+        """Its pair in a seeded order, the message about them, and a digest of that request."""
+        name = video.label["pair"]
+        rng = default_rng([args.seed, zlib.crc32(os.fsencode(name))])
+        shown = [pairs[name][i] for i in rng.permutation(2)]
+        content = message(shown, protocol)
+        return shown, content, files.digest(repr([content, OPTIONS]))
+
+    settings = {"weights": args.model, "seed": args.seed, "max_tokens": args.max_tokens}
+    settings |= {**test.settings, "skip": protocol.skip, "resolution": protocol.resolution}
+    settings |= cli.given(args, "fps")
+    with score_writer.opened(out, videos, {"model": args.model, "settings": settings}) as file:
+        # An answer costs money and may vary. So the proof that this code gave the file is that it
+        # would send the same request, and that it reads the same votes in the answers.
+        if file.witness:
+            _, _, request = question(file.witness)
+            asked_alike = file.done[file.witness.label["video"]].get("request") in (request, None)
+            read_alike = all([[blame(line)]] == line["surprise"] for line in file.done.values())
+            if not (asked_alike and read_alike):
+                raise BadInput(f"{out}: has another prompt or method; {score_writer.ADVICE}")
+
+        turns = file.todo(unit="pair")
+        print(f"Sending {cli.counted(len(turns), 'request')} to {args.model}, into {out}")
+        for missing in turns:
+            lines = []
+            if missing:  # under torchrun, a process's last turn may be empty
+                shown, content, request = question(missing[0])
+                choice = ask(client, options, content)
+                lines = [
+                    read(choice, one, shown.index(one)) | {"request": request} for one in missing
+                ]
+            file.append(missing, lines)
+        lines = file.lines()
+
+    if devices.IS_MAIN:
+        surprise.summarise(lines, out)
+        for tag, remark in [("refused", ""), ("cut off", "; raise --max-tokens if there are any")]:
+            count = sum(tag in line.get("tags", []) for line in lines) // 2
+            share = f"{count:,} of {len(pairs):,} pairs ({count / len(pairs):.1%})"
+            print(f"{tag.capitalize()}: {share}{remark}")
 
 
 if __name__ == "__main__":

@@ -59,28 +59,28 @@ def main() -> None:
     parser.add_argument("--model", required=True, help="a Hugging Face name, or such a folder")
     parser.add_argument("--out", type=Path, help="the scores file (default: in runs/MODEL)")
     devices.add_device_flag(parser)
-    testsets.add_flags(parser)
+    surprise.add_flags(parser)
     args = parser.parse_args()
     net = load(args.model)
     frames, resolution = net.config.num_frames, net.config.image_size
     if args.window not in (None, frames) or args.resolution not in (None, resolution):
         raise BadInput(f"{args.model}: takes only --window {frames} and --resolution {resolution}")
-    test = testsets.TestSet(**cli.given(args, *testsets.FLAGS))
-    out = args.out or Path("runs", Path(args.model).resolve().name, test.file_name())
+    data = cli.given(args, *testsets.FLAGS)
+    flags = cli.given(args, *surprise.FLAGS)
+    test = testsets.TestSet(**data)
+    out = args.out or Path("runs", Path(args.model).resolve().name, test.file_name(**flags))
 
-    test.window = frames
+    usual: dict[str, Any] = {"window": frames, "resolution": resolution, "fps": 7.5}
     if test.name == "inflevel":  # its windows are half as long, so it skips twice as far (Table S3)
-        test.skip = test.skip or 10
+        usual["skip"] = 10
     device = devices.choose_device(args.device, small=False)
     surprise.evaluate(
         partial(pixel_surprise, net.to(device)),
-        test,
-        out,
+        out=out,
         name=args.model,
         weights=checkpoint.fingerprint(net),
-        resolution=resolution,
-        fps=7.5,
         device=device,
+        **data | usual | flags,
     )
 
 

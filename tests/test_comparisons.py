@@ -8,18 +8,17 @@ import math
 import threading
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from conftest import read_lines, save_tiny
+from conftest import read_lines, save_tiny, write_lines
 from media import noise, write_images
 from PIL import Image
 from test_figures import drawn, labels  # noqa: F401
 from test_surprise import write_pairs
 
-from extras import mllm
+from extras import mllm, videomae
 
 
 def save_videomae(folder, seed, kind="VideoMAEForPreTraining"):
@@ -66,6 +65,15 @@ def test_videomaes_surprise_is_its_own_reconstructions_error(command):
     assert abs(found[0] - found[1]) > 0.01
 
 
+def test_videomaes_scores_are_not_resumed_by_other_code(command, refusal, monkeypatch):
+    save_videomae("mae", 0)
+    usual = ["extras/videomae.py", "--model", "mae", "--data", write_images("v", noise(16))]
+    command(*usual)
+    assert "has 1 of them already" in command(*usual)
+    monkeypatch.setattr(videomae, "pixel_surprise", lambda net, clips, _: torch.ones(len(clips)))
+    assert "was scored by other code" in refusal(*usual)
+
+
 def test_a_videomae_that_cannot_predict_is_refused(refusal):
     save_videomae("tuned", 0, "VideoMAEForVideoClassification")
     assert "tuned: has no decoder" in refusal("extras/videomae.py", "--model", "tuned")
@@ -87,12 +95,14 @@ class Chat(http.server.BaseHTTPRequestHandler):
             reply = (reply, f"no luck with {self.headers['Authorization']}")
         if isinstance(reply, tuple):
             status, body = reply[0], {"error": {"message": reply[1]}}
+            body = [body] if self.server.like_gemini else body
         else:
             choice = reply if isinstance(reply, dict) else {"message": {"content": reply}}
             status, body = 200, {"choices": [choice]}
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
-        self.send_header("Retry-After-Ms", "1")
+        for name, value in self.server.retry_after.items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(json.dumps(body).encode())
 
@@ -104,12 +114,12 @@ class Chat(http.server.BaseHTTPRequestHandler):
 def server(monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Chat)
     server.requests, server.script, server.usual = [], [], observant
+    server.like_gemini = False  # which wraps its errors in a list
+    server.retry_after = {"Retry-After-Ms": "1"}
     server.handle_error = lambda *args: None  # a client that has timed out has hung up
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("OPENAI_API_KEY", "sk-made-up")
-    server.waits = []
-    monkeypatch.setattr(mllm, "time", SimpleNamespace(sleep=server.waits.append))
     url = f"http://127.0.0.1:{server.server_port}/v1"
     server.command = [
         "extras/mllm.py",
@@ -204,10 +214,49 @@ def test_an_answer_that_is_cut_off_is_no_vote(server, command):
     server.script = [cut_off, {"message": {"content": None}, "finish_reason": "length"}]
     printed = command(*server.command, "--data", write_pairs(3, length=2))
     assert wins() == [0, 0, 1] and "Refused: 0 of 3" in printed
-    assert "Cut off: 2 of 3 answers" in printed and "raise --max-tokens" in printed
+    assert "Cut off: 2 of 3 pairs" in printed and "raise --max-tokens" in printed
 
 
-def test_a_reasoning_model_is_asked_in_its_own_terms(server, command):
+def test_a_reply_with_no_message_counts_as_wrong_and_is_not_asked_again(server, command):
+    server.script = [{"finish_reason": "length"}, {"finish_reason": "content_filter"}]
+    printed = command(*server.command, "--data", write_pairs(3, length=2))
+    assert wins() == [0, 0, 1] and "Refused: 1 of 3" in printed and "Cut off: 1 of 3" in printed
+
+
+@pytest.mark.parametrize(
+    "name, edited",
+    [
+        ("QUESTION", ". Which of the two is odd?"),
+        ("OPTIONS", {"temperature": 1}),
+        ("message", lambda pair, protocol, old=mllm.message: old(pair, protocol)[1:]),
+        ("vote", lambda answer: None),
+    ],
+)
+def test_two_methods_never_share_a_file(server, command, refusal, monkeypatch, name, edited):
+    command(*server.command, "--data", write_pairs(2, length=2))
+    write_lines("s.jsonl", read_lines("s.jsonl")[:2])
+    monkeypatch.setattr(mllm, name, edited)
+    assert "another prompt or method" in refusal(*server.command, "--data", "pairs")
+    assert len(server.requests) == 2 and len(read_lines("s.jsonl")) == 2
+
+
+def test_half_a_pair_is_completed_with_both_videos_in_view(server, command):
+    command(*server.command, "--data", write_pairs(1, length=2))
+    whole = read_lines("s.jsonl")
+    write_lines("s.jsonl", whole[:1])
+    command(*server.command, "--data", "pairs")
+    assert read_lines("s.jsonl") == whole and server.requests[0] == server.requests[1]
+
+
+def test_an_error_in_reading_an_answer_keeps_its_traceback(server, attempt, monkeypatch):
+    monkeypatch.setattr(mllm, "vote", lambda answer: answer.typo)
+    assert "Traceback" in attempt(*server.command, "--data", write_pairs(1, length=2)).failure
+
+
+@pytest.mark.parametrize("like_gemini", [False, True])
+def test_a_reasoning_model_is_asked_in_its_own_terms(server, command, like_gemini):
+    server.like_gemini = like_gemini
+
     def reasoning(request):
         for option in ("max_tokens", "temperature", "logprobs"):
             if option in request:
@@ -220,21 +269,24 @@ def test_a_reasoning_model_is_asked_in_its_own_terms(server, command):
     assert len(server.requests) == 3 + 3 and server.requests[-1]["max_completion_tokens"] == 77
 
 
-def test_a_quota_by_the_minute_is_waited_out(server, command):
-    server.usual = lambda request: observant(request) if sum(server.waits) >= 60 else 429
+def test_a_quota_by_the_minute_is_waited_out(server, command, monkeypatch):
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    server.retry_after = {}  # so the client chooses how long to wait
+    server.usual = lambda request: observant(request) if sum(waits) >= 60 else 429
     command(*server.command, "--data", write_pairs(2, length=2))
-    assert wins() == [1, 1]
+    assert wins() == [1, 1] and sum(waits) >= 60
 
 
 @pytest.mark.parametrize(
     "failure, tries, advice",
     [
-        (429, 15, "check your quota"),
-        (500, 5, "run the same command"),
-        (401, 1, "OPENAI_API_KEY"),
-        (404, 1, "check --model"),
-        (400, 2, "--limit-mm-per-prompt"),
-        ({}, 1, "--url"),
+        (429, 5 + 21, "RateLimitError"),
+        (500, 5, "the same command resumes"),
+        (401, 1, "AuthenticationError"),
+        (404, 1, "NotFoundError"),
+        (400, 2, "no luck with Bearer KEY"),
+        ({}, 1, "the reply is empty"),
     ],
 )
 def test_a_failed_request_is_no_answer(server, command, refusal, failure, tries, advice):

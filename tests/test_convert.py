@@ -178,7 +178,7 @@ def test_bad_sources_are_refused_and_nothing_is_overwritten(tiny, refusal):
     assert "half.pt: not a whole V-JEPA" in refusal("extras/convert.py", "half.pt")
     del official["target_encoder"]["module.backbone.norm.bias"]
     torch.save(official, "holed.pt")
-    assert "holed.pt: incomplete" in refusal("extras/convert.py", "holed.pt")
+    assert "holed.pt: does not fit" in refusal("extras/convert.py", "holed.pt")
 
 
 def test_offline_it_reads_the_hugging_face_cache(command, refusal, monkeypatch):
@@ -215,6 +215,12 @@ def test_only_a_file_that_does_not_exist_is_done_without(command, refusal, monke
     assert not huggingface_hub.snapshot_download.called
     assert "only one encoder" in command("extras/convert.py", "someone/small")
     assert huggingface_hub.snapshot_download.called
+
+
+def test_an_error_in_the_model_keeps_its_traceback(attempt, monkeypatch):
+    write_official(2, "whole.pt")
+    monkeypatch.setattr(model.Predictor, "__init__", lambda self, config: config.typo)
+    assert "Traceback" in attempt("extras/convert.py", "whole.pt").failure
 
 
 def test_v_jepa_2_1_is_told_that_it_is_not_supported(refusal, monkeypatch):

@@ -8,7 +8,7 @@ import os
 import re
 import signal
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, make_dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,9 +22,9 @@ from conftest import ROOT, finish, launch, read_lines, save_tiny, write_lines
 from test_stats import lines
 
 import train
-from common import plots
+from common import checkpoint, plots
 from data import episodes
-from extras import lewm, lewm_files, record
+from extras import lewm, record
 
 REFERENCE = ROOT / "tests/reference"
 SAMPLES = sorted(path.name for path in (ROOT / "tests/episodes").glob("*.h5*"))
@@ -55,15 +55,19 @@ def release(renames=None):
     return "release"
 
 
+def loaded(checkpoint):
+    """The model and its untrained twin."""
+    args = SimpleNamespace(checkpoint=checkpoint, data=sample(), actions=None, untrained=1)
+    return lewm.load(args, torch.device("cpu"))[:2]
+
+
 @pytest.mark.parametrize("renames", [{}, NEW_NAMES])
 def test_the_outputs_are_the_official_codes(renames):
     io = {
         name: torch.tensor(value)
         for name, value in np.load(REFERENCE / "lewm_small/io.npz").items()
     }
-    config, weights, _ = lewm_files.read(release(renames), sample(), trained_on_it=False)
-    net = lewm.LeWM(lewm.Config(**config)).eval()
-    net.load_state_dict(weights)
+    net, _ = loaded(release(renames))
     raw = io["action"][:, :3].reshape(2, 15, 2) * net.action_std + net.action_mean
     ours = {
         "cls": net.encoder(io["pixels"].flatten(0, 1)).view(2, 4, -1),
@@ -79,12 +83,12 @@ def test_the_outputs_are_the_official_codes(renames):
 
 def test_the_full_size_takes_exactly_the_releases_tensors():
     shapes = json.loads((REFERENCE / "lewm_release_shapes.json").read_text())
-    config, weights = lewm_files.from_release(
+    config, weights = lewm.from_release(
         {k: torch.zeros(s) for k, s in shapes.items()}, Path("absent")
     )
     net = lewm.LeWM(lewm.SIZES["paper"][0])
     missing, extra = net.load_state_dict(weights, strict=False)
-    assert len(shapes) == 303 and lewm.Config(**config) == net.config
+    assert len(shapes) == 303 and config == net.config
     assert (missing, extra) == (["action_mean", "action_std"], [])
     assert sum(weight.numel() for weight in net.parameters()) == 18_034_478
 
@@ -329,8 +333,7 @@ def test_from_recording_to_probes_and_surprise(run, command):
 
 def test_the_untrained_baseline_gets_the_same_input_and_none_of_the_weights(run):
     run(lewm, "train", "--data", sample(), "--steps", 2, "--checkpoint", "run")
-    args = SimpleNamespace(checkpoint="run", data=sample(), actions=None, untrained=1)
-    net, twin, _ = lewm.load(args, torch.device("cpu"))
+    net, twin = loaded("run")
     frames = torch.cat([one.pixels(16) for one in episodes.listed(sample())]).float()
     torch.testing.assert_close(twin.encoder.mean_frame, frames.mean(dim=0), atol=5, rtol=0)
     actions = np.vstack([one.actions() for one in episodes.listed(sample())])
@@ -468,13 +471,62 @@ def test_stopped_training_resumes_exactly(run, monkeypatch, as_the_paper):
         run(*usual, "whole", "--seed", 1)
 
 
+def test_a_finished_run_is_never_passed_off_as_other_codes(run, monkeypatch, capsys):
+    usual = [lewm, "train", "--data", sample(), "--steps", 2, "--checkpoint", "run"]
+    run(*usual)
+    source = Path(lewm.__file__).read_text(encoding="utf-8")
+    monkeypatch.setattr(lewm, "__file__", "edited.py")
+    Path("edited.py").write_text(source + "# a comment\n", encoding="utf-8")
+    run(*usual)
+    assert "nothing to do" in capsys.readouterr().out
+    Path("edited.py").write_text(source.replace("= error + ", "= 2 * error + "), encoding="utf-8")
+    with pytest.raises(lewm.BadInput, match="trained by other code"):
+        run(*usual)
+
+
+def test_scores_resume_only_under_the_code_that_gave_them(run, monkeypatch):
+    run(lewm, "train", "--data", sample(), "--steps", 2, "--checkpoint", "run")
+    usual = [lewm, "surprise", "--data", sample(), "--checkpoint", "run", "--out", "s.jsonl"]
+    monkeypatch.setattr(lewm, "Drawer", lambda *args: None)  # figures take most of the time
+    run(*usual)
+    whole = read_lines("s.jsonl")
+    write_lines("s.jsonl", whole[:1])
+    with monkeypatch.context() as patch, pytest.raises(lewm.BadInput, match="by other code"):
+        patch.setattr(lewm.LeWM, "errors", lambda net, z, actions: z[:, 1:].abs().mean(dim=-1))
+        run(*usual)
+    run(*usual)
+    assert read_lines("s.jsonl") == whole
+
+
+def test_a_new_field_with_a_default_disowns_no_run(run, monkeypatch, capsys):
+    usual = [lewm, "train", "--data", sample(), "--steps", 2, "--checkpoint", "run"]
+    run(*usual)
+    before = checkpoint.fingerprint(loaded("run")[0])
+    grown = [
+        make_dataclass(type(old).__name__, [("new", int, 7)], bases=(type(old),), frozen=True)(
+            **asdict(old)
+        )
+        for old in lewm.SIZES["paper"]
+    ]
+    monkeypatch.setitem(lewm.SIZES, "paper", grown)
+    monkeypatch.setattr(lewm, "Config", type(grown[0]))
+    run(*usual)
+    assert "nothing to do" in capsys.readouterr().out
+    net, _ = loaded("run")
+    assert net.config.new == 7 and checkpoint.fingerprint(net) == before
+
+
+def test_an_error_in_the_model_keeps_its_traceback(attempt, monkeypatch):
+    monkeypatch.setattr(lewm, "projector", lambda config: config.typo)
+    outcome = attempt("extras/lewm.py", "latents", "--data", sample(), "--checkpoint", release())
+    assert "Traceback" in outcome.failure
+
+
 def test_released_weights_score_and_bad_ones_are_refused(command, refusal):
     usual = ["extras/lewm.py", "surprise", "--data", sample(), "--checkpoint", release()]
     command(*usual, "--out", "reported.jsonl")
     command(*usual, "--out", "measured.jsonl", "--actions", sample())
-    config, weights, _ = lewm_files.read("release", sample(), trained_on_it=False)
-    net = lewm.LeWM(lewm.Config(**config)).eval()
-    net.load_state_dict(weights)
+    net, _ = loaded("release")
     with h5py.File(sample()) as file:
         actions, starts, lengths = file["action"][:], file["ep_offset"][:], file["ep_len"][:]
         frames = episodes.shrink(file["pixels"][:16:5], 28)
@@ -488,7 +540,7 @@ def test_released_weights_score_and_bad_ones_are_refused(command, refusal):
         line = read_lines(f"{name}.jsonl")[0]
         assert line["spans"][0] == [0, 15]
         assert line["surprise"][0][0] == pytest.approx(error.square().mean().item(), rel=1e-5)
-    assert "release: incomplete" in refusal(*usual, "--data", sample("cube_swm006.h5.gz"))
+    assert "release: does not fit" in refusal(*usual, "--data", sample("cube_swm006.h5.gz"))
     assert "gone: no such checkpoint" in refusal(*usual, "--checkpoint", "gone")
 
 
