@@ -310,12 +310,12 @@ def fit(args: Namespace, device: torch.device) -> None:
     # Fresh weights, and the scales of these episodes' actions and pixels.
     torch.manual_seed(args.seed)
     net = LeWM(config)
-    net.action_mean, net.action_std = action_scales(actions.values())
+    net.action_mean[:], net.action_std[:] = action_scales(actions.values())
     if isinstance(net.encoder, ConvEncoder):
         drawn = pools.draw(0, 1, 2000, np.random.default_rng(0))
         frames = torch.stack([pools.held[one][at] for one, at in drawn]).float()
-        net.encoder.mean_frame = frames.mean(dim=0)
-        net.encoder.pixel_std = (frames - frames.mean(dim=0)).std().clamp(min=1)
+        net.encoder.mean_frame[:] = mean = frames.mean(dim=0)
+        net.encoder.pixel_std[...] = (frames - mean).std().clamp(min=1)
     dtype = devices.training_dtype(args.dtype, device)
     optimizers = make_optimizers(net.to(device), recipe, dtype)
     if saved:

@@ -6,25 +6,24 @@ Any OpenAI-compatible chat endpoint will do. Its key, if it wants one, comes fro
 Every frame is sent there. Stop it at will: the same command asks only for what is missing.
 """
 
+import argparse
 import base64
 import io
 import math
 import os
 import re
 import zlib
-from collections import defaultdict
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
 from numpy.random import default_rng
 from PIL import Image
 
 import model
 import surprise
-from common import cli, devices, files, score_writer
+from common import cli, files, score_writer
 from common.cli import BadInput, optional
 from common.scores import Line
 from data import testsets
@@ -36,8 +35,9 @@ QUESTION = (  # the paper's prompt, word for word, from after the two videos (it
     "which breaks the laws of physics. Given how objects behave on Earth, which one is it ? "
     "End your answer with the video name."
 )
-# Table S3: every how many frames one is kept, for Qwen and for Gemini.
-SKIPS = {"intphys": (5, 2), "grasp": (10, 10), "inflevel": (20, 30)}
+# Table S3: every how many frames one is kept.
+QWEN_SKIPS = {"intphys": 5, "grasp": 10, "inflevel": 20}
+GEMINI_SKIPS = {"intphys": 2, "grasp": 10, "inflevel": 30}
 FRAMES = replace(model.SIZES["L"], fps=3, patch=1)  # the size and rate of your own videos' frames
 MOST_FRAMES = 1000  # of one video, in one request
 OPTIONS = {"temperature": 0, "logprobs": True, "top_logprobs": 5}
@@ -52,6 +52,14 @@ LISTED = re.compile(rf"{NAME}\W*(and|n?or|&|/)\W*[12]\b", re.IGNORECASE)  # as i
 # The question and the answer
 
 
+def partners(video: Video, videos: list[Video], seed: int) -> list[Video]:
+    """A video's pair, in a seeded random order: a model may favour the first or the second."""
+    name = video.label["pair"]
+    pair = [one for one in videos if one.label["pair"] == name]
+    default_rng([seed, zlib.crc32(os.fsencode(name))]).shuffle(pair)
+    return pair
+
+
 def message(pair: list[Video], protocol: Protocol) -> list[Any]:
     content: list[Any] = []
     for video, title in zip(pair, ["Video 1: ", ", Video 2: "]):
@@ -64,6 +72,11 @@ def message(pair: list[Video], protocol: Protocol) -> list[Any]:
             url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
             content.append({"type": "image_url", "image_url": {"url": url}})
     return [*content, {"type": "text", "text": QUESTION}]
+
+
+def identity(content: list[Any]) -> str:
+    """A short name for a request: its words, its pictures and its options."""
+    return files.digest(repr([content, OPTIONS]))
 
 
 def vote(answer: str) -> int | None:
@@ -102,7 +115,7 @@ def read(choice: Any, video: Video, index: int) -> Line:
     line = video.label | {"contexts": [0], "starts": [0], "shown": index + 1, "answer": answer}
     cut_off = choice.finish_reason == "length"
     if cut_off or not vote(answer):
-        line["tags"] = [*line.get("tags", []), "cut off" if cut_off else "refused"]
+        line["tags"] = [*video.label.get("tags", []), "cut off" if cut_off else "refused"]
     elif any(P):
         line["probability"] = P[index] / sum(P)  # Eq. S4
     score = blame(line)
@@ -137,7 +150,7 @@ def ask(client: Any, options: dict[str, Any], content: list[Any]) -> Any:
         return ask(client.with_options(max_retries=PATIENT), options, content)
     if status in (400, 403, 422) and give_way(options, complaint):
         return ask(client, options, content)
-    cause = cli.one_line(complaint.replace(client.api_key, "KEY"))
+    cause = " ".join(complaint.replace(client.api_key, "KEY").split())[:200]
     advice = "see docs/comparisons.md; the same command resumes"
     raise BadInput(f"{options['model']}: a request failed ({cause}); {advice}")
 
@@ -161,6 +174,52 @@ def give_way(options: dict[str, Any], complaint: str) -> bool:
 
 
 def main() -> None:
+    args = parse()
+    key = os.environ.get("OPENAI_API_KEY", "").strip() or "no-key"
+    openai = optional("openai", "mllm")
+    client = openai.OpenAI(base_url=args.url, api_key=key, timeout=args.timeout, max_retries=4)
+    options = OPTIONS | cli.given(args, "model", "max_tokens")
+
+    test = testsets.TestSet(**cli.given(args, *testsets.FLAGS))
+    flags = cli.given(args, *surprise.FLAGS)
+    out = args.out or Path("runs", re.sub(r"[^\w.-]+", "-", args.model), test.file_name(**flags))
+    skips = GEMINI_SKIPS if "gemini" in args.model.lower() else QWEN_SKIPS
+    flags.setdefault("skip", skips.get(test.kind))
+    protocol = surprise.choose_protocol(test.kind, FRAMES, **flags)
+    videos = test.videos(protocol)
+    for video in videos:
+        if "pair" not in video.label:
+            raise BadInput(f"{video}: has no partner to be judged against; --data needs pairs")
+
+    settings = {"weights": args.model, "skip": protocol.skip, "resolution": protocol.resolution}
+    settings |= test.settings | cli.given(args, "seed", "max_tokens", "fps")
+    with score_writer.opened(out, videos, {"model": args.model, "settings": settings}) as file:
+        # An answer costs money and may vary. So the proof that this code gave the file is that it
+        # would send the same request, and that it reads the same votes in the answers.
+        if file.witness:
+            request = identity(message(partners(file.witness, videos, args.seed), protocol))
+            asked_alike = file.done[file.witness.label["video"]].get("request", request) == request
+            read_alike = all([[blame(line)]] == line["surprise"] for line in file.done.values())
+            if not (asked_alike and read_alike):
+                raise BadInput(f"{out}: has another prompt or method; {score_writer.ADVICE}")
+
+        turns = file.todo(unit="pair")
+        print(f"Sending {cli.counted(len(turns), 'request')} to {args.model}, into {out}")
+        for missing in turns:
+            pair = partners(missing[0], videos, args.seed)
+            content = message(pair, protocol)
+            choice = ask(client, options, content)
+            lines = [read(choice, video, pair.index(video)) for video in missing]
+            file.append(missing, [line | {"request": identity(content)} for line in lines])
+
+    lines = file.lines()
+    surprise.summarise(lines, out)
+    for tag, title in [("refused", "Refused"), ("cut off", "Cut off by --max-tokens")]:
+        count = sum(tag in line.get("tags", []) for line in lines)  # both videos have the tag
+        print(f"{title}: {count // 2:,} of {len(lines) // 2:,} pairs ({count / len(lines):.1%})")
+
+
+def parse() -> argparse.Namespace:
     parser = cli.Parser(__doc__)
     add = parser.add_argument
     add("--url", required=True, help="the endpoint, up to /chat/completions")
@@ -173,67 +232,7 @@ def main() -> None:
     args = parser.parse_args()
     if not args.url.startswith(("http://", "https://")):
         parser.error("--url must begin with http:// or https://")
-    key = os.environ.get("OPENAI_API_KEY", "").strip() or "no-key"
-    client = optional("openai", "mllm").OpenAI(
-        base_url=args.url, api_key=key, timeout=args.timeout, max_retries=4
-    )
-    options = OPTIONS | {"model": args.model, "max_tokens": args.max_tokens}
-
-    test = testsets.TestSet(**cli.given(args, *testsets.FLAGS))
-    flags = cli.given(args, *surprise.FLAGS)
-    out = args.out or Path("runs", re.sub(r"[^\w.-]+", "-", args.model), test.file_name(**flags))
-    if test.kind in SKIPS:
-        for_qwen, for_gemini = SKIPS[test.kind]
-        flags.setdefault("skip", for_gemini if "gemini" in args.model.lower() else for_qwen)
-    protocol = surprise.choose_protocol(test.kind, FRAMES, **flags)
-    devices.join(torch.device("cpu"))
-    videos = test.videos(protocol)
-    pairs = defaultdict(list)
-    for video in videos:
-        if "pair" not in video.label:
-            raise BadInput(f"{video}: has no partner to be judged against; --data needs pairs")
-        pairs[video.label["pair"]].append(video)
-
-    def question(video: Video) -> tuple[list[Video], list[Any], str]:
-        """Its pair in a seeded order, the message about them, and a digest of that request."""
-        name = video.label["pair"]
-        rng = default_rng([args.seed, zlib.crc32(os.fsencode(name))])
-        shown = [pairs[name][i] for i in rng.permutation(2)]
-        content = message(shown, protocol)
-        return shown, content, files.digest(repr([content, OPTIONS]))
-
-    settings = {"weights": args.model, "seed": args.seed, "max_tokens": args.max_tokens}
-    settings |= {**test.settings, "skip": protocol.skip, "resolution": protocol.resolution}
-    settings |= cli.given(args, "fps")
-    with score_writer.opened(out, videos, {"model": args.model, "settings": settings}) as file:
-        # An answer costs money and may vary. So the proof that this code gave the file is that it
-        # would send the same request, and that it reads the same votes in the answers.
-        if file.witness:
-            _, _, request = question(file.witness)
-            asked_alike = file.done[file.witness.label["video"]].get("request") in (request, None)
-            read_alike = all([[blame(line)]] == line["surprise"] for line in file.done.values())
-            if not (asked_alike and read_alike):
-                raise BadInput(f"{out}: has another prompt or method; {score_writer.ADVICE}")
-
-        turns = file.todo(unit="pair")
-        print(f"Sending {cli.counted(len(turns), 'request')} to {args.model}, into {out}")
-        for missing in turns:
-            lines = []
-            if missing:  # under torchrun, a process's last turn may be empty
-                shown, content, request = question(missing[0])
-                choice = ask(client, options, content)
-                lines = [
-                    read(choice, one, shown.index(one)) | {"request": request} for one in missing
-                ]
-            file.append(missing, lines)
-        lines = file.lines()
-
-    if devices.IS_MAIN:
-        surprise.summarise(lines, out)
-        for tag, remark in [("refused", ""), ("cut off", "; raise --max-tokens if there are any")]:
-            count = sum(tag in line.get("tags", []) for line in lines) // 2
-            share = f"{count:,} of {len(pairs):,} pairs ({count / len(pairs):.1%})"
-            print(f"{tag.capitalize()}: {share}{remark}")
+    return args
 
 
 if __name__ == "__main__":

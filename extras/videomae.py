@@ -24,9 +24,8 @@ def pixel_surprise(net: Any, clips: Tensor, context: int) -> Tensor:
     """VideoMAE's own loss, the squared error of normalised patches, with the future masked."""
     clips = model.normalise(clips).movedim(-1, 2)  # (B, T, 3, H, W)
     side = net.config.image_size // net.config.patch_size
-    grid = masks.Grid(net.config.num_frames // masks.TUBELET, side, side)
-    is_target = torch.isin(torch.arange(grid.size), masks.future(grid, context).target)
-    is_target = is_target[None].to(net.device)
+    first_frames = torch.arange(0, clips.shape[1], masks.TUBELET, device=net.device)
+    is_target = first_frames.repeat_interleave(side**2)[None] >= context  # (1, tokens)
     # One clip at a time, because the library's loss is a mean over the batch.
     return torch.stack([net(clip[None], bool_masked_pos=is_target).loss for clip in clips])
 
@@ -40,17 +39,12 @@ def load(name: str) -> Any:
             name, dtype=torch.float32, output_loading_info=True
         )
     except Exception as error:  # the hub's own errors, and those of the libraries under it
-        cause = f"not a VideoMAE, here or on Hugging Face ({type(error).__name__})"
-        raise BadInput(f"{name}: {cause}; check the name and the connection") from error
-    missing = sorted(found["missing_keys"])
-    if any(key.startswith("decoder.head") for key in missing):
-        raise BadInput(
-            f"{name}: has no decoder, so it cannot predict; use weights that were not fine-tuned"
-        )
-    if missing or net.config.tubelet_size != masks.TUBELET:
-        raise BadInput(
-            f"{name}: lacks {missing[0] if missing else 'tokens of 2 frames'}; use another model"
-        )
+        raise BadInput(f"{name}: not a VideoMAE that loads ({cli.one_line(error)})") from error
+    if missing := found["missing_keys"]:
+        advice = "use whole weights that were not fine-tuned"
+        raise BadInput(f"{name}: has no {min(missing)}, so it cannot predict; {advice}")
+    if net.config.tubelet_size != masks.TUBELET:
+        raise BadInput(f"{name}: its tokens do not span 2 frames; use another model")
     return net.eval()
 
 

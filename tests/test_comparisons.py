@@ -15,8 +15,6 @@ import torch
 from conftest import read_lines, save_tiny, write_lines
 from media import noise, write_images
 from PIL import Image
-from test_figures import drawn, labels  # noqa: F401
-from test_surprise import write_pairs
 
 from extras import mllm, videomae
 
@@ -148,12 +146,21 @@ def observant(request):
     )
 
 
+def write_pairs(count, length=5):
+    """Possible videos stand still. Impossible ones flicker."""
+    for i in range(count):
+        flicker = noise(length, seed=i)
+        write_images(f"pairs/possible/{i}", [flicker[0]] * length)
+        write_images(f"pairs/impossible/{i}", flicker)
+    return "pairs"
+
+
 def wins():
     return [line["surprise"][0][0] for line in read_lines("s.jsonl") if not line["possible"]]
 
 
 def test_the_request_is_the_papers_and_the_last_name_counts(server, command):
-    printed = command(*server.command, "--data", write_pairs(8, length=5), "--skip", 2)
+    printed = command(*server.command, "--data", write_pairs(8), "--skip", 2)
     assert wins() == [1] * 8 and "Sending 8 requests" in printed and "Refused: 0 of 8" in printed
     assert {line["shown"] for line in read_lines("s.jsonl") if line["possible"]} == {1, 2}
     request = server.requests[0]
@@ -184,7 +191,7 @@ def test_refusals_are_wrong_and_failures_are_tried_again(server, command):
         500,
         lambda request: time.sleep(1),
     ]
-    printed = command(*server.command, "--data", write_pairs(5, length=2), "--timeout", 0.5)
+    printed = command(*server.command, "--data", write_pairs(5), "--timeout", 0.5)
     assert wins() == [0, 0, 0, 1, 1] and "Refused: 3 of 5 pairs (60.0%)" in printed
     assert "Sending 0 requests" in command(*server.command, "--data", "pairs")
     assert len(server.requests) == 8
@@ -212,15 +219,17 @@ def test_an_answer_that_is_cut_off_is_no_vote(server, command):
         return {"message": {"content": observant(request)}, "finish_reason": "length"}
 
     server.script = [cut_off, {"message": {"content": None}, "finish_reason": "length"}]
-    printed = command(*server.command, "--data", write_pairs(3, length=2))
+    printed = command(*server.command, "--data", write_pairs(3))
     assert wins() == [0, 0, 1] and "Refused: 0 of 3" in printed
-    assert "Cut off: 2 of 3 pairs" in printed and "raise --max-tokens" in printed
+    assert "Cut off by --max-tokens: 2 of 3 pairs" in printed
 
 
 def test_a_reply_with_no_message_counts_as_wrong_and_is_not_asked_again(server, command):
     server.script = [{"finish_reason": "length"}, {"finish_reason": "content_filter"}]
-    printed = command(*server.command, "--data", write_pairs(3, length=2))
-    assert wins() == [0, 0, 1] and "Refused: 1 of 3" in printed and "Cut off: 1 of 3" in printed
+    printed = command(*server.command, "--data", write_pairs(3))
+    assert (
+        wins() == [0, 0, 1] and "Refused: 1 of 3" in printed and "--max-tokens: 1 of 3" in printed
+    )
 
 
 @pytest.mark.parametrize(
@@ -233,7 +242,7 @@ def test_a_reply_with_no_message_counts_as_wrong_and_is_not_asked_again(server, 
     ],
 )
 def test_two_methods_never_share_a_file(server, command, refusal, monkeypatch, name, edited):
-    command(*server.command, "--data", write_pairs(2, length=2))
+    command(*server.command, "--data", write_pairs(2))
     write_lines("s.jsonl", read_lines("s.jsonl")[:2])
     monkeypatch.setattr(mllm, name, edited)
     assert "another prompt or method" in refusal(*server.command, "--data", "pairs")
@@ -241,7 +250,7 @@ def test_two_methods_never_share_a_file(server, command, refusal, monkeypatch, n
 
 
 def test_half_a_pair_is_completed_with_both_videos_in_view(server, command):
-    command(*server.command, "--data", write_pairs(1, length=2))
+    command(*server.command, "--data", write_pairs(1))
     whole = read_lines("s.jsonl")
     write_lines("s.jsonl", whole[:1])
     command(*server.command, "--data", "pairs")
@@ -250,7 +259,7 @@ def test_half_a_pair_is_completed_with_both_videos_in_view(server, command):
 
 def test_an_error_in_reading_an_answer_keeps_its_traceback(server, attempt, monkeypatch):
     monkeypatch.setattr(mllm, "vote", lambda answer: answer.typo)
-    assert "Traceback" in attempt(*server.command, "--data", write_pairs(1, length=2)).failure
+    assert "Traceback" in attempt(*server.command, "--data", write_pairs(1)).failure
 
 
 @pytest.mark.parametrize("like_gemini", [False, True])
@@ -264,7 +273,7 @@ def test_a_reasoning_model_is_asked_in_its_own_terms(server, command, like_gemin
         return observant(request)
 
     server.usual = reasoning
-    printed = command(*server.command, "--data", write_pairs(3, length=2), "--max-tokens", 77)
+    printed = command(*server.command, "--data", write_pairs(3), "--max-tokens", 77)
     assert wins() == [1, 1, 1] and "refuses temperature 0" in printed
     assert len(server.requests) == 3 + 3 and server.requests[-1]["max_completion_tokens"] == 77
 
@@ -274,7 +283,7 @@ def test_a_quota_by_the_minute_is_waited_out(server, command, monkeypatch):
     monkeypatch.setattr(time, "sleep", waits.append)
     server.retry_after = {}  # so the client chooses how long to wait
     server.usual = lambda request: observant(request) if sum(waits) >= 60 else 429
-    command(*server.command, "--data", write_pairs(2, length=2))
+    command(*server.command, "--data", write_pairs(2))
     assert wins() == [1, 1] and sum(waits) >= 60
 
 
@@ -291,7 +300,7 @@ def test_a_quota_by_the_minute_is_waited_out(server, command, monkeypatch):
 )
 def test_a_failed_request_is_no_answer(server, command, refusal, failure, tries, advice):
     server.script, server.usual = [observant], failure
-    line = refusal(*server.command, "--data", write_pairs(3, length=2))
+    line = refusal(*server.command, "--data", write_pairs(3))
     assert advice in line and len(server.requests) == 1 + tries and wins() == [1]
     server.usual = observant
     assert "Sending 2 requests" in command(*server.command, "--data", "pairs")
@@ -316,7 +325,7 @@ def test_probabilities_are_recorded_where_a_server_gives_them(server, command):
     tokens += [token(", in frame "), token("1", _1=0.5, _2=0.4)]
     answer = "".join(one["token"] for one in tokens)
     server.script = [{"message": {"content": answer}, "logprobs": {"content": tokens}}, 400]
-    command(*server.command, "--data", write_pairs(2, length=2))
+    command(*server.command, "--data", write_pairs(2))
     lines = read_lines("s.jsonl")
     assert {line["shown"]: line["probability"] for line in lines[:2]} == pytest.approx(
         {1: 0.25, 2: 0.75}
