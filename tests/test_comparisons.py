@@ -15,6 +15,7 @@ import torch
 from conftest import read_lines, save_tiny, write_lines
 from media import noise, write_images
 from PIL import Image
+from test_figures import drawn, labels  # noqa: F401
 
 from extras import mllm, videomae
 
@@ -176,12 +177,14 @@ def test_the_request_is_the_papers_and_the_last_name_counts(server, command):
     )
 
 
+@pytest.mark.slow
 def test_always_saying_video_1_is_chance(server, command):
     server.usual = "Video 1"
     command(*server.command, "--data", "toy", "--scenes", 100, "--skip", 20)
     assert len(wins()) == 200 and 0.4 < np.mean(wins()) < 0.6
 
 
+@pytest.mark.slow
 def test_refusals_are_wrong_and_failures_are_tried_again(server, command):
     server.script = [
         "Both videos are plausible.",
@@ -341,6 +344,7 @@ def test_there_is_no_default_address(refusal):
     assert "--url" in refusal("extras/mllm.py", "--model", "chat")
 
 
+@pytest.mark.slow
 def test_one_command_draws_figure_1a_from_all_four(server, command, drawn):  # noqa: F811
     save_tiny("runs/toy/checkpoint.pt")
     save_videomae("mae", 0)

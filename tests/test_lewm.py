@@ -306,6 +306,7 @@ def run(monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_from_recording_to_probes_and_surprise(run, command):
     run(record, "tworoom", "--episodes", 150, "--resolution", 16, "--out", "dot.h5")
     run(record, "tworoom", "--episodes", 30, "--resolution", 16, "--out", "test.h5", "--test")
@@ -387,6 +388,7 @@ def test_a_simulator_that_dies_is_one_line_and_loses_nothing(run, monkeypatch):
     assert len(episodes.listed(Path("t.h5"))) == 2
 
 
+@pytest.mark.slow
 def test_a_killed_recording_leaves_no_worker_behind_and_resumes(run, monkeypatch):
     usual = ["tworoom", "--resolution", "16", "--out", "t.h5", "--episodes"]
     Path("killed.py").write_text(KILLED)
@@ -436,6 +438,7 @@ def check_trial(path):
     not importlib.util.find_spec("stable_worldmodel"), reason="needs the record extra"
 )
 @pytest.mark.parametrize("world", record.WORLDS)
+@pytest.mark.slow
 def test_the_real_simulators_replay_exactly(world):
     usual = ["extras/record.py", world, "--test", "--episodes", 2, "--resolution", 64, "--workers"]
     for workers in (1, 2):  # the second trial is made by a used simulator, and by a fresh one
@@ -522,6 +525,7 @@ def test_an_error_in_the_model_keeps_its_traceback(attempt, monkeypatch):
     assert "Traceback" in outcome.failure
 
 
+@pytest.mark.slow
 def test_released_weights_score_and_bad_ones_are_refused(command, refusal):
     usual = ["extras/lewm.py", "surprise", "--data", sample(), "--checkpoint", release()]
     command(*usual, "--out", "reported.jsonl")
