@@ -4,12 +4,13 @@ import shutil
 import signal
 import time
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, finish, launch, processes, read_lines, save_tiny
+from conftest import ROOT, TINY, finish, launch, processes, read_lines, save_tiny, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from media import noise, write_images, write_video
@@ -431,3 +432,133 @@ def test_a_second_run_says_that_it_scores_nothing_again(tiny, command):
     usual = ["surprise.py", "--data", write_images("v", noise(16)), "--out", "s.jsonl"]
     assert "already" not in command(*usual)
     assert "s.jsonl has 1 of them already" in command(*usual)
+
+
+def test_a_surprise_that_is_not_finite_is_never_written():
+    with pytest.raises(BadInput, match="v: its surprise is not a finite number"):
+        broken = lambda clips, context: torch.full([len(clips)], torch.inf)  # noqa: E731
+        surprise.evaluate(broken, write_images("v", noise(16)), quiet=True)
+    assert not Path("scores.jsonl").read_text()
+
+
+def test_a_stopped_run_on_own_pairs_is_reported_as_a_part(command):
+    write_pairs(2, "pairs/a"), write_pairs(2, "pairs/b")
+    command("surprise.py", "--data", "pairs", "--copy", "--resolution", 16, "--out", "s.jsonl")
+    write_lines("s.jsonl", read_lines("s.jsonl")[:4])
+    assert "2 of its 4 pairs" in command("stats.py", "s.jsonl")
+
+
+def test_a_video_that_is_replaced_while_it_is_scored_gets_no_credit_for_the_old_scores():
+    def replacing(clips, context):
+        write_images("v", noise(16, seed=1))
+        return surprise.copy_surprise(clips, context)
+
+    surprise.evaluate(replacing, write_images("v", noise(16)), quiet=True)
+    with pytest.raises(BadInput, match="v: has changed since it was scored"):
+        surprise.evaluate(replacing, "v", quiet=True)
+
+
+@pytest.mark.parametrize("write, ending", [(write_images, ""), (write_video, ".mp4")])
+def test_partners_of_two_sizes_are_refused(refusal, write, ending):
+    write(f"pairs/possible/a{ending}", noise(100, size=(32, 48)))
+    write(f"pairs/impossible/a{ending}", noise(100, size=(64, 96)))
+    assert "pictures of 48 x 32 and 96 x 64" in refusal("surprise.py", "--data", "pairs", "--copy")
+
+
+@pytest.mark.parametrize("frames, flags", [(48, []), (16, []), (48, ["--skip", 5])])
+def test_a_clip_that_is_too_short_gets_advice_that_works_as_printed(
+    tiny, command, refusal, frames, flags
+):
+    usual = ["surprise.py", "--data", write_video("v.mp4", noise(frames), fps=24), *flags]
+    *_, flag, value = refusal(*usual).split()
+    assert flag == ("--window" if flags else "--fps") and "v.mp4" in command(*usual, flag, value)
+
+
+def test_our_figures_overwrite_nothing_and_are_never_read_as_frames(tiny, command):
+    write_images("all/v", noise(16))
+    for name in ("all/s.png", "all/v.png"):
+        Path(name).write_text("mine")
+    for _ in range(2):
+        command("surprise.py", "--data", "all/v", "--out", "all/v/s.jsonl")
+        command("surprise.py", "--data", "all", "--out", "all/s.jsonl")
+    assert len(read_lines("all/s.jsonl")) == 1 and len(list(Path("all").rglob("v-*.png"))) <= 2
+    assert Path("all/s.png").read_text() == Path("all/v.png").read_text() == "mine"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_our_own_weights_in_half_precision_are_scored(tiny, command, dtype):
+    net = model.load(tiny)
+    model.save(net.to(dtype), "half.pt")
+    flags = ["--checkpoint", "half.pt", "--contexts", 4, "--out", "s.jsonl"]
+    command("surprise.py", "--data", write_images("v", noise(16)), *flags)
+    torch.testing.assert_close(curves("s.jsonl")["v"], slow_surprise(net.float(), noise(16), [4]))
+
+
+def test_a_lone_videos_line_has_avg_and_max_and_its_number_is_explained(tiny, command):
+    printed = command("surprise.py", "--data", write_images("v", noise(20)), "--out", "s.jsonl")
+    [line] = read_lines("s.jsonl")
+    curve = np.min(line["surprise"], axis=0)
+    assert (line["avg"], line["max"]) == (curve.mean(), curve.max())
+    assert "cannot rank different videos" in printed and "--splice" in printed
+
+
+# ---- Maps, splices and the baseline without a predictor ------------------------------------------
+
+
+def test_a_maps_mean_is_eq_s2_and_its_difference_lies_on_the_change():
+    torch.manual_seed(0)
+    net = model.VJEPA(replace(TINY, resolution=24, target="raw-pixels"))
+    frames = np.zeros((16, 24, 24, 3), np.uint8)
+    changed = frames.copy()
+    changed[12:14, 16:, 8:16] = 255
+    plain, other = (surprise.surprise_map(net, one, 6) for one in (frames, changed))
+    assert plain.shape == (5, 3, 3) and (other - plain).nonzero().tolist() == [[3, 2, 1]]
+    assert other.mean().item() == pytest.approx(slow_surprise(net, changed, [6]).item())
+
+
+def test_copying_latents_repeats_the_contexts_last_representation(tiny, command):
+    flags = ["--copy-latents", "--contexts", 6, "--out", "s.jsonl"]
+    command("surprise.py", "--data", write_images("v", noise(16)), *flags)
+    net, clip = model.load(tiny), torch.tensor(noise(16))[None]
+    past = net.encoder(*model.tokenise(clip[:, :6], net.config))
+    last = torch.nn.functional.layer_norm(past[0, -4:], [24])
+    future = net.targets(*model.tokenise(clip, net.config)).view(8, 4, 24)[3:]
+    [line] = read_lines("s.jsonl")
+    assert line["surprise"] == [[pytest.approx((future - last).abs().mean().item())]]
+    assert line["model"] == "copy-latents"
+
+
+def numbered(count):
+    """Frames that differ visibly, each with its number in its corner."""
+    frames = noise(count, size=(64, 64))
+    frames[:, 0, 0] = np.arange(count)[:, None]
+    return frames
+
+
+def test_splices_join_two_moments_that_do_not_overlap_and_scenes_share_no_frames():
+    test = testsets.TestSet(write_images("v", numbered(110)), splice=True, scenes=9)
+    protocol = Protocol(1, 16, (8,), resolution=64)
+    videos = test.videos(protocol)
+    assert [one.label for one in videos] == [one.label for one in test.videos(protocol)]
+    shown, scenes = {}, {}
+    for one in videos:
+        shown[one.label["video"]] = [int(frame[0, 0, 0]) for _, frame in one.frames(protocol)]
+        scenes.setdefault(one.label["scene"], set()).update(shown[one.label["video"]])
+    assert len(shown) == 36
+    for name in {one.scene for one in videos}:
+        a, ab, b, ba = (shown[f"{name}/{letters}"] for letters in ("A", "AB", "B", "BA"))
+        assert a == list(range(a[0], a[0] + 16)) and b == list(range(b[0], b[0] + 16))
+        assert a[-1] < b[0] and ab == a[:10] + b[10:] and ba == b[:10] + a[10:]
+    first, second = scenes.values()
+    assert not first & second
+
+
+def test_copying_sees_through_splices_of_slow_footage_and_still_footage_is_refused(
+    command, refusal
+):
+    fading = [np.full((16, 16, 3), 4 * abs(t % 96 - 48), np.uint8) for t in range(96)]
+    usual = ["surprise.py", "--copy", "--resolution", 16, "--splice", "--scenes", 1, "--data"]
+    printed = command(*usual, write_images("fading", fading), "--out", "s.jsonl")
+    assert re.search(r"overall .* 100\.0\n", printed) and len(read_lines("s.jsonl")) == 4
+    assert "differ visibly" in refusal(*usual, write_images("still", [fading[0]] * 96))
+    assert "with no --splice" in refusal(*usual, "toy")
