@@ -152,7 +152,9 @@ def test_only_what_the_code_does_changes_its_digest():
         return files.code_digest("a.py")
 
     plain = digest("import model\ndef f(x):\n    'Old.'\n    return x * 2\n")
-    reworded = 'from peekaboo import model\n\n\ndef f(x):  # a note\n    """New."""\n    return (x * 2)'
+    reworded = (
+        'from peekaboo import model\n\n\ndef f(x):  # a note\n    """New."""\n    return (x * 2)'
+    )
     assert digest(reworded) == plain != digest("def f(x):\n    'Old.'\n    return x * 3\n")
 
 
@@ -168,14 +170,12 @@ def test_an_unfinished_run_resumes_under_other_code_and_says_so_for_good(attempt
 
 
 def test_step_files_of_an_earlier_run_never_join_a_new_runs_curve(command, refusal, monkeypatch):
-    command("train.py", "--steps", 3, "--batch", 2, "--keep-every", 3)
+    command("train.py", "--steps", 4, "--batch", 2, "--keep-every", 3)
     Path("runs/toy/checkpoint.pt").unlink()
     command("train.py", *BRIEF, "--keep-every", 1)
     command("surprise.py", "--scenes", 1, "--checkpoint", *Path("runs/toy").glob("step*.pt"))
-    Path("runs/toy/step3.pt").rename("earlier.pt")
-    command("surprise.py", "--scenes", 1, "--checkpoint", "earlier.pt", "--out", "earlier.jsonl")
-    new = sorted(Path("runs/toy").glob("toy-*.jsonl"))
-    assert "run" in refusal("extras/figures.py", "--emergence", *new, "earlier.jsonl")
+    scored = sorted(Path("runs/toy").glob("toy-*.jsonl"))
+    assert len(scored) == 3 and "run (" in refusal("extras/figures.py", "--emergence", *scored)
 
 
 def test_two_functions_that_agree_at_the_shortest_context_share_no_scores():
