@@ -316,6 +316,7 @@ def fit(args: Namespace, device: torch.device) -> None:
         frames = torch.stack([pools.held[one][at] for one, at in drawn]).float()
         net.encoder.mean_frame[:] = mean = frames.mean(dim=0)
         net.encoder.pixel_std[...] = (frames - mean).std().clamp(min=1)
+
     dtype = devices.training_dtype(args.dtype, device)
     optimizers = make_optimizers(net.to(device), recipe, dtype)
     if saved:
@@ -336,12 +337,14 @@ def fit(args: Namespace, device: torch.device) -> None:
             frames = torch.stack([pools.held[one][at : at + span + 1 : SKIP] for one, at in drawn])
             moves = np.stack([actions[one][at : at + span] for one, at in drawn])
 
+            # The loss has two terms: predict the next z, and keep z spread like a Gaussian.
             with devices.autocast(device, dtype):
-                z = net.encode(frames.to(device))
+                z = net.encode(frames.to(device))  # (B, history + 1, D)
                 error = net.errors(z, torch.tensor(moves, device=device)).mean()
             directions = torch.randn(config.width, recipe.directions, device=device)
             gap = sigreg(z.transpose(0, 1), F.normalize(directions, dim=0))
             loss = error + recipe.sigreg * gap
+
             loss.backward()
             if not nn.utils.clip_grad_norm_(net.parameters(), 1.0).isfinite():
                 raise BadInput(f"step {step}: the loss is not finite; {path} is left as it was")
@@ -381,17 +384,21 @@ def surprise(net: LeWM, episode: Any) -> dict[str, Any]:
     actions = torch.tensor(episode.actions(), device=z.device)
     if actions.shape[1] != net.config.actions:
         raise BadInput(f"{episode.path}: its actions are not of the size that this model knows")
+
+    # A window is the history and the frame after it. Its span is counted in the simulator's steps.
     history = net.config.history
     starts = list(range(len(z) - history))
     spans = [[SKIP * i, SKIP * (i + history)] for i in starts]
     windows = torch.stack([z[i : i + history + 1] for i in starts])
     moves = torch.stack([actions[begin:end] for begin, end in spans])
-    errors = net.errors(windows, moves)[:, -1].tolist()
+    errors = net.errors(windows, moves)[:, -1].tolist()  # of the prediction with a full history
+
     line = {"contexts": [history], "starts": starts, "spans": spans, "surprise": [errors]}
-    return line | {"avg": np.mean(errors), "max": max(errors)}
+    return line | {"avg": np.mean(errors), "max": max(errors)}  # as V-JEPA's Eq. S3
 
 
 def write_latents(args: Namespace, device: torch.device) -> None:
+    """For probe.py: each frame's z, the untrained twin's, and the true state."""
     net, twin, folder = load(args, device)
 
     def rows(episode: Episode) -> latents.Latents:
@@ -406,11 +413,13 @@ def write_latents(args: Namespace, device: torch.device) -> None:
     found = episodes.listed(args.data)[: args.episodes or 1000]
     jobs = [partial(rows, episode) for episode in found]
     out = args.out or folder / f"{args.data.stem}-latents.npz"
-    latents.write(out, latents.collect(jobs, out.parent, episodes.name(found)))
+    identity = checkpoint.fingerprint(net), episodes.name(found)
+    latents.write(out, latents.collect(jobs, out.parent, identity))
     print(f"Now: {cli.command('probe')} --latents {out}")
 
 
 def write_scores(args: Namespace, device: torch.device) -> None:
+    """For stats.py: a curve of surprise for each episode."""
     net, twin, folder = load(args, device)
     name = folder.as_posix()
     stem = files.unique_stem(args.data)
@@ -422,9 +431,8 @@ def write_scores(args: Namespace, device: torch.device) -> None:
 
     about = {"model": name, "settings": {"weights": checkpoint.fingerprint(net)}}
     with score_writer.opened(out, videos, about) as file:
-        if (
-            file.witness
-        ):  # a finished video is measured again, to prove that this code gave the file
+        # Scores are resumed only by code that gives them: measure one finished video again.
+        if file.witness:
             then = file.done[file.witness.label["video"]]
             file.confirm(then["surprise"], surprise(net, file.witness.source)["surprise"])
         for scene in file.todo():
@@ -476,7 +484,7 @@ ACTIONS = {
 def load(args: Namespace, device: torch.device) -> tuple[LeWM, LeWM, Path]:
     """The model, its untrained twin, and the folder for their results."""
     path = folder = Path(args.checkpoint)
-    if not path.parent.exists():  # so it is a name on Hugging Face
+    if len(path.parts) == 2 and not path.parent.exists():  # OWNER/NAME, on Hugging Face
         path = convert.from_hub(args.checkpoint, "weights.pt")
         folder = Path("runs", folder.name)
     if path.is_file():

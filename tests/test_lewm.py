@@ -136,6 +136,7 @@ def truth_in(file, environment):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.slow
 def test_every_sample_is_read_trained_on_and_scored(name, command):
     path, environment = sample(name), name.split("_")[0]
     found = sorted(episodes.listed(path))
@@ -161,6 +162,7 @@ def test_every_sample_is_read_trained_on_and_scored(name, command):
     assert read_lines("s.jsonl")[0]["spans"][:2] == [[0, 7], [2, 9]]
 
 
+@pytest.mark.slow
 def test_a_v_jepa_is_probed_on_episodes(tiny, command):
     assert "too few episodes to trust: 4" in command("probe.py", "--data", sample(), "--out", "out")
     assert json.loads(Path("out/probe.json").read_text())["agent position"]["rows"] == 8 * (
@@ -474,6 +476,19 @@ def test_stopped_training_resumes_exactly(run, monkeypatch, as_the_paper):
         run(*usual, "whole", "--seed", 1)
 
 
+@pytest.mark.parametrize("frozen", ["lewm", "0.2/lewm"])
+def test_a_stopped_run_of_an_earlier_version_resumes_and_says_so(run, monkeypatch, capsys, frozen):
+    saved = torch.load(ROOT / "tests/frozen" / frozen / "lewm.pt")
+    settings = saved["settings"]
+    settings["steps"] += 1  # so that it is one step short
+    checkpoint.write(saved, Path("run/lewm.pt"))
+    recipe = lewm.Recipe(**{key: settings[key] for key in settings.keys() & asdict(lewm.BRIEF)})
+    monkeypatch.setitem(lewm.SIZES, "paper", (lewm.Config(**saved["config"]), recipe))
+    run(lewm, "train", "--data", sample(), "--checkpoint", "run")
+    assert "lewm.pt; other code trained its first steps" in capsys.readouterr().out
+    assert torch.load("run/lewm.pt")["optimizer"]["state"][0]["step"] == settings["steps"]
+
+
 def test_a_finished_run_is_never_passed_off_as_other_codes(run, monkeypatch, capsys):
     usual = [lewm, "train", "--data", sample(), "--steps", 2, "--checkpoint", "run"]
     run(*usual)
@@ -545,7 +560,8 @@ def test_released_weights_score_and_bad_ones_are_refused(command, refusal):
         assert line["spans"][0] == [0, 15]
         assert line["surprise"][0][0] == pytest.approx(error.square().mean().item(), rel=1e-5)
     assert "release: does not fit" in refusal(*usual, "--data", sample("cube_swm006.h5.gz"))
-    assert "gone: no such checkpoint" in refusal(*usual, "--checkpoint", "gone")
+    for gone in ("gone", "runs/lewm/gone"):
+        assert f"{gone}: no such checkpoint" in refusal(*usual, "--checkpoint", gone)
 
 
 def test_perturbations_get_scipys_paired_test_and_are_never_pooled(command, monkeypatch):
