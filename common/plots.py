@@ -24,6 +24,7 @@ STYLE: Any = {
     "axes.titlesize": 11,
     "font.size": 12,
     "legend.frameon": False,
+    "legend.markerscale": 1.8,
     "savefig.dpi": 120,
     "text.parse_math": False,  # a $ in a name is a $
 }

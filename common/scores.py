@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from itertools import chain, combinations
-from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,15 +68,15 @@ def inflevel_event(video: str) -> str:
 
 # ---- Reading -------------------------------------------------------------------------------------
 
-TYPES: dict[str, type] = {
-    **dict.fromkeys(
-        ["video", "pair", "scene", "group", "dataset", "model", "run", "checksum"], str
-    ),
-    **dict.fromkeys(["contexts", "properties", "tags"], list),
+NAMES = ("video", "pair", "scene", "group", "dataset", "model", "run", "checksum")
+LISTS: dict[str, Any] = {"contexts": int | float, "properties": str, "tags": str}  # of what
+TYPES: dict[str, Any] = {
+    **dict.fromkeys(NAMES, str),
+    **dict.fromkeys(LISTS, list),
     "possible": bool,
     "settings": dict,
-    "step": Number,
-    "whole": Number,
+    "step": int | float,
+    "whole": int | float,
 }
 
 
@@ -131,9 +130,9 @@ def parse(row: bytes | str, path: Path | str, number: int) -> Line:
 
     # pandas writes null for a key that a line lacked, and 1 or 1.0 for both the name "1" and true.
     line = {key: value for key, value in found.items() if value is not None}
-    for key, value in line.items():
-        if TYPES.get(key) is str and isinstance(value, int | float):
-            line[key] = str(value).removesuffix(".0")
+    for key in NAMES:
+        if isinstance(line.get(key), (int, float)):
+            line[key] = str(line[key]).removesuffix(".0")
     if line.get("possible") in (0, 1):
         line["possible"] = bool(line["possible"])
 
@@ -149,10 +148,10 @@ def lacking(line: Line) -> str | None:
         keys |= {"pair", "possible", "scene", "group"}
     for key, kind in TYPES.items():
         if key in keys and not isinstance(line.get(key), kind):
-            return f'a "{key}" of type {kind.__name__}'
-    for key, kind in [("contexts", Number), ("properties", str), ("tags", str)]:
+            return f'a "{key}" of type {getattr(kind, "__name__", kind)}'
+    for key, kind in LISTS.items():
         if not all(isinstance(item, kind) for item in line.get(key, [])):
-            return f'a list of {kind.__name__} as its "{key}"'
+            return f'a list of {"names" if kind is str else "numbers"} as its "{key}"'
 
     try:  # np.isfinite refuses text, even "0.5"
         finite = np.isfinite(line.get("surprise", []))
@@ -191,8 +190,8 @@ def pair_up(lines: list[Line], path: Path | str) -> list[Pair]:
 
 def extent(pairs: list[Pair]) -> str:
     """How many pairs of what, so that a part of a set is never reported as the whole."""
-    dataset = pairs[0].impossible.get("dataset", "the set")
-    whole = max(pair.impossible.get("whole", 0) for pair in pairs)  # a user's folder may have grown
+    dataset = pairs[0].impossible.get("dataset") or "the set"
+    whole = max(pair.impossible.get("whole") or 0 for pair in pairs)  # a folder may have grown
     if len(pairs) < whole:
         return f"a part of {dataset}: {len(pairs):,} of its {whole:,.0f} pairs"
     return f"{counted(len(pairs), 'pair')} of {dataset}".removesuffix(" of the set")

@@ -108,10 +108,11 @@ def stats(files: Files) -> None:
 def report(files: Files) -> None:
     """What a paper would report: each property, and then the main figures with their intervals."""
     first = files[0]
-    models = {}
-    for file in files:
-        models[file.name] = {row: file.accuracy(row)["value"] for row in file.rows}
-    by_property(first.pairs, models)
+    for start in range(0, len(files), 4):  # four models fit a terminal
+        models = {}
+        for file in files[start : start + 4]:
+            models[file.name] = {row: file.accuracy(row)["value"] for row in file.rows}
+        by_property(first.pairs, models)
 
     rows = {file.name: file.rows["overall"] for file in files if "overall" in file.rows}
     if len(files) == 1:  # there is room for each property, and for the benchmark's own tags

@@ -36,15 +36,15 @@ def split(files: Files, key: Callable[[File], Any]) -> dict[Any, Files]:
     return sets
 
 
-def measured(files: Files, shared: set[str], *may_differ: str) -> Files:
+def measured(files: Files, shared: set[str], *rows: str) -> Files:
     """Files drawn together are measured on the same pairs, under the first one's labels."""
     files = scores.cut(files, shared)
-    tables.settings(files, *may_differ)
-    names = tables.layout(files[0].pairs)
+    tables.settings(files, "noise")  # other noise makes other videos, which only --noise joins
+    names = rows or tables.layout(files[0].pairs)
     subsets = scores.subsets(files[0].pairs)
-    rows = {name: subsets[name] for name in subsets if name.removesuffix(", uncut") in names}
+    drawn = {name: subsets[name] for name in subsets if name.removesuffix(", uncut") in names}
     for file in files:
-        file.rows = stats.analyse(file.pairs, rows)
+        file.rows = stats.analyse(file.pairs, drawn)
     return files
 
 
@@ -226,7 +226,7 @@ def noise(files: Files, path: Path) -> None:
     for seeds in split(files, lambda file: (file.name, noise_of(file))).values():
         scores.require_seeds(seeds)
     # Noise changes a video's checksum, so from one level to another only the names can agree.
-    files = measured(files, set.intersection(*map(scores.shared, levels)), "noise")
+    files = measured(files, set.intersection(*map(scores.shared, levels)), "overall")
     points = [Point(file.name, noise_of(file), **file.accuracy("overall")) for file in files]
     chart(lines, points, path, f"Overall, on {scores.extent(files[0].pairs)}", "noise")
 

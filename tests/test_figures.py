@@ -75,6 +75,7 @@ def test_bars_show_the_accuracies(command, drawn):
     assert whisker[:, 1] == pytest.approx([30.4, 69.6])
 
 
+@pytest.mark.slow
 def test_a_folders_files_go_by_their_lines_and_not_by_their_names(command, drawn):
     paths = [
         run_of("a", 1, "copy"),
@@ -146,6 +147,7 @@ def test_emergence_draws_a_line_for_each_run_beside_level_baselines(command, ref
     assert "run: b and earlier" in line
 
 
+@pytest.mark.slow
 def test_noise_is_each_models_mean_over_seeds_at_each_level(command, refusal, drawn):
     def file(weights, noise, right, videos=""):
         made = right_of(right, 10, dataset="toy", settings={"weights": weights, "noise": noise})

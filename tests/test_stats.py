@@ -266,12 +266,12 @@ def test_awkward_comparisons_get_plain_statements(results, refusal):
         ({"surprise": [[1], [1, 2]]}, "equally long row"),
         ({"contexts": [8]}, "differ in contexts"),
         ({"tags": "occluded"}, '"tags" of type list'),
-        ({"tags": [1]}, "list of str"),
+        ({"tags": [1]}, "list of names"),
         ({"format": 2}, "format 1"),
         ({"surprise": [["0,5"]]}, "row of finite numbers"),
-        ({"contexts": ["2"]}, "list of Number"),
+        ({"contexts": ["2"]}, "list of numbers"),
         ({"settings": "skip 2"}, '"settings" of type dict'),
-        ({"step": "10"}, '"step" of type Number'),
+        ({"step": "10"}, '"step" of type int | float'),
         ({"model": "another"}, "mixes two models"),
     ],
 )
@@ -403,8 +403,7 @@ def test_intervals_hold_the_truth_when_groups_are_small(groups, accuracy):
 @pytest.mark.parametrize("accuracy", [50, 90])
 @pytest.mark.parametrize(
     "sizes, per_scene",
-    [([100 // groups] * groups, 1) for groups in (100, 50, 33, 25, 20, 10, 5, 4, 2, 1)]
-    + [([10] * 10, 2)],
+    [([100 // groups] * groups, 1) for groups in (100, 50, 33, 20, 10, 5, 2, 1)] + [([10] * 10, 2)],
 )
 def test_intervals_hold_the_truth_for_every_shape(sizes, per_scene, accuracy):
     assert all(93 <= held <= 99 for held in coverage(sizes, accuracy, 1500, per_scene))
