@@ -184,6 +184,7 @@ def test_a_forked_worker_does_not_wait_for_its_parents_tone_mapper():
 # Finding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, count", [("frames", 1), ("mixed", 3), ("lists/header.csv", 1)])
 def test_training_and_scoring_find_the_same_videos(name, count, tiny, command):
     command("surprise.py", "--data", AWKWARD / name, "--copy", "--out", "s.jsonl")
@@ -327,6 +328,7 @@ def shown_numbers(path, **options):
     return [round(60 * read_clock(picture)) for _, picture in video.read(path, **options)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["webp", "png"])
 def test_animated_images_are_videos(suffix, tiny, command):
     paths = [write_animation(f"out/video_{i:02}.{suffix}", range(i, i + 40)) for i in range(4)]

@@ -42,6 +42,7 @@ def test_another_robot_keeps_the_names_of_its_columns(actions, widths):
         episodes.environment(path)
 
 
+@pytest.mark.slow
 def test_another_robot_is_probed(tiny, command):
     command("probe.py", "--data", write_episodes(7, joints=7, z=1), "--out", "out")
     results = json.loads(Path("out/probe.json").read_text())

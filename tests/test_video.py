@@ -152,7 +152,7 @@ def uncropped(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_gives_upright_frames_at_the_right_times(kind, uncropped, tiny, command):
+def test_each_kind_gives_upright_frames_at_the_right_times(kind, uncropped):
     path = KINDS[kind]()
     times = UNEVEN if "variable" in kind else np.arange(50) / 10 if kind == "gif" else STEADY
 
@@ -180,6 +180,11 @@ def test_each_kind_gives_upright_frames_at_the_right_times(kind, uncropped, tiny
         firsts.append(seen[0])
     assert min(firsts) < 0.8 and max(firsts) > 1.4  # from all over the video
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_is_scored(kind, tiny, command):
+    path = KINDS[kind]()
     command("surprise.py", "--data", path, "--out", "out.jsonl", "--stride", 4)
     assert read_lines("out.jsonl")[0]["spans"][1] == pytest.approx([4 / FPS, 19 / FPS], abs=1e-3)
 

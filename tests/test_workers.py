@@ -1,4 +1,4 @@
-"""Worker processes that die, fail or are interrupted, under both ways of starting them."""
+"""Worker processes that die, fail or are interrupted, under each way of starting them."""
 
 import multiprocessing
 import threading
@@ -14,7 +14,12 @@ from common.workers import in_workers
 from data import clips
 
 
-@pytest.fixture(params=["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.fixture(
+    params=[
+        pytest.param(method, marks=[] if method == "fork" else pytest.mark.slow)
+        for method in multiprocessing.get_all_start_methods()
+    ]
+)
 def start_method(request):
     before = multiprocessing.get_start_method()
     multiprocessing.set_start_method(request.param, force=True)
