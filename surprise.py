@@ -125,13 +125,11 @@ SHORT = (2, 4, 6, 8, 10)
 PROTOCOLS = {
     # Table S3: every `skip`-th frame is kept, and a window of those moves on by 2.
     "intphys": Protocol(skip=2, window=16, contexts=SHORT),
-    "intphys-test": Protocol(skip=2, window=16, contexts=SHORT),
     "grasp": Protocol(skip=10, window=16, contexts=SHORT),
     "inflevel": Protocol(skip=5, window=32, contexts=(4, 8, 12, 16, 20)),
     # The paper has none of these.
     "intphys2": Protocol(skip=10, window=16, contexts=(4, 6, 8, 10, 12, 14)),
     "toy": Protocol(skip=1, window=16, contexts=(4, 8)),
-    "toy-dev": Protocol(skip=1, window=16, contexts=(4, 8)),
     "episodes": Protocol(skip=1, window=8, contexts=(6,)),  # so that the curve has every step
     "own": Protocol(skip=None, window=16, contexts=SHORT, last_window=True),  # at the model's rate
 }
@@ -140,7 +138,8 @@ FLAGS = ("skip", "window", "stride", "contexts", "resolution", "fps")  # these c
 
 def choose_protocol(kind: str, config: model.Config, **flags: Any) -> Protocol:
     """The protocol of a kind of test, at the model's size and rate, as the flags change it."""
-    usual = replace(PROTOCOLS[kind], resolution=config.resolution, fps=config.fps)
+    usual = PROTOCOLS[kind.partition("-")[0]]  # intphys-test is scored as intphys is
+    usual = replace(usual, resolution=config.resolution, fps=config.fps)
     # As plain numbers, which a scores file can hold.
     flags = {flag: np.asarray(value).tolist() for flag, value in flags.items() if value is not None}
     for flag, value in flags.items():
@@ -157,8 +156,10 @@ def choose_protocol(kind: str, config: model.Config, **flags: Any) -> Protocol:
                 f"{flag} {frames} is odd, and a token spans 2 frames; use an even number"
             )
     if contexts[-1] >= window:
-        cause = f"--contexts {contexts[-1]} leaves nothing of a window of {window} to predict"
-        raise BadInput(f"{cause}; use {window - 2} at most, or a longer --window")
+        raise BadInput(
+            f"--contexts {contexts[-1]} leaves nothing of a window of {window} to predict; "
+            f"use {window - 2} at most, or a longer --window"
+        )
     if protocol.resolution % config.patch:
         raise BadInput(f"--resolution {protocol.resolution} must be a multiple of {config.patch}")
     return replace(protocol, fps=None) if protocol.skip else protocol
@@ -217,8 +218,10 @@ def measure(scorer: Scorer, clips: Tensor, contexts: Sequence[int]) -> Tensor:
         given = clips.to(torch.float32, copy=scorer is not copy_surprise)  # it may change its input
         rows.append(torch.as_tensor(scorer(given, context)))
         if rows[-1].shape != (len(clips),):
-            found = f"gave the shape {tuple(rows[-1].shape)} for {cli.counted(len(clips), 'clip')}"
-            raise BadInput(f"the surprise function {found}; it must give one number for each")
+            raise BadInput(
+                f"the surprise function gave the shape {tuple(rows[-1].shape)} for "
+                f"{cli.counted(len(clips), 'clip')}; it must give one number for each"
+            )
     return torch.stack(rows)
 
 
@@ -299,13 +302,9 @@ def video_surprise(net: model.VJEPA, video: Any, **flags: Any) -> Tensor:
 def surprise_map(net: model.VJEPA, frames: Any, context: int, **flags: Any) -> Tensor:
     """When and where one window surprises: the errors of its future, as (time, rows, columns)."""
     protocol = choose_protocol("own", net.config, window=len(frames), contexts=context, **flags)
-    return error_map(net, window_at(testsets.one_video(frames), protocol, 0), context)
-
-
-def error_map(net: model.VJEPA, window: Window, context: int) -> Tensor:
-    clip = clips_of([window], net.device)
+    clip = clips_of([window_at(testsets.one_video(frames), protocol, 0)], net.device)
     [errors] = token_errors(net, clip, [context])
-    side = clip.shape[2] // net.config.patch
+    side = protocol.resolution // net.config.patch
     return errors.view(-1, side, side).cpu()
 
 
@@ -345,11 +344,9 @@ def evaluate(
 
     protocol = choose_protocol(test.kind, config, **flags)
     videos = test.videos(protocol)
-    settings = {"weights": weights} if weights else {}
+    settings = {"weights": weights} if weights else {}  # a function is known by its scores alone
     settings |= {"dtype": str(precision), **test.settings, **asdict(protocol)}
-    about: Line = {"model": name, "settings": settings}
-    about |= {"step": int(step)} if step is not None else {}
-    about |= {"run": run} if run else {}
+    about = {"model": name, "step": step and int(step), "run": run, "settings": settings}
     if not quiet:
         count = cli.counted(len(videos), "video")
         devices.print_main(f"Scoring {count} with {name} on {device} in {precision}, into {out}")
@@ -361,7 +358,7 @@ def evaluate(
     ):
         # Scores are resumed only by code that gives them: measure one finished window again.
         if file.witness:
-            line = file.done[file.witness.label["video"]]
+            line = file.witness_line
             peak = int(np.argmax(np.max(line["surprise"], axis=0)))
             clip = clips_of([window_at(file.witness, protocol, peak)], device)
             again = measure(scorer, clip, protocol.contexts)[:, 0].tolist()
@@ -373,32 +370,44 @@ def evaluate(
             file.append(some, score_videos(scorer, some, protocol, device, file.show))
         lines = file.lines()
         if devices.IS_MAIN and not quiet:
-            summarise(lines, Path(out), Drawer(scorer, videos, protocol))
+            report(lines, Path(out), scorer, videos, protocol)
     return lines
 
 
 # --------------------------------------------------------------------------------------------------
 # What it prints and draws
 
-DRAWN = 20  # videos or pairs that get a figure
+SHOWN = 20  # pairs or lone videos that get a figure
 
 
-def summarise(lines: list[Line], out: Path, drawer: "Drawer | None" = None) -> None:
+def report(
+    lines: list[Line], out: Path, scorer: Any, videos: Sequence[Video], protocol: Protocol
+) -> None:
+    """The tables, and figures of what is the user's own."""
+    own = summarise(lines, out)[:SHOWN]
     folder = files.beside(out, ".figures")
+    for some in own:
+        draw(some, folder, some[0].get("pair", some[0]["video"]), scorer, videos, protocol)
+    if own:
+        print(f"Drew {cli.counted(len(own), 'figure')} in {folder}")
+
+
+def summarise(lines: list[Line], out: Path) -> list[Sequence[Line]]:
+    """Print the tables. Gives the pairs and the lone videos that have a row of their own."""
+    listed: list[Sequence[Line]] = []
     alone = [line for line in lines if "pair" not in line]
     if len(alone) < len(lines):
         pairs = scores.pair_up(lines, out)
         averages = np.array([[avg_and_max(line["surprise"])[0] for line in pair] for pair in pairs])
-        if "dataset" not in lines[0]:  # the user's own
-            rows: list[list[str]] = []
-            for pair, (possible, impossible) in zip(pairs, averages):
-                name = pair.possible["pair"]
-                figure = drawer.draw(pair, folder, name) if drawer and len(rows) < DRAWN else ""
+        if "dataset" not in lines[0]:
+            listed += pairs[:SHOWN] if "quadruplet" in lines[0] else pairs
+            rows = []
+            for pair, both in zip(listed, averages):
                 cut = [f"{one['video']} lost {one['cut']} frames" for one in pair if "cut" in one]
-                cells = [f"{possible:.4f}", f"{impossible:.4f}", verdict(pair), str(figure)]
-                rows.append([name, *cells, "".join(cut)])
-            header = ["pair", "Avg, possible", "Avg, impossible", "verdict", "figure", ""]
-            print(tables.table(header, rows[:DRAWN] if "quadruplet" in lines[0] else rows))
+                rows.append(
+                    [pair[0]["pair"], *map("{:.4f}".format, both), verdict(pair), "".join(cut)]
+                )
+            print(tables.table(["pair", "Avg, possible", "Avg, impossible", "verdict", ""], rows))
 
         # Pairs come in groups, such as IntPhys's blocks. As in the paper's code, each row of the
         # table is the plain mean of its groups' accuracies.
@@ -408,30 +417,28 @@ def summarise(lines: list[Line], out: Path, drawer: "Drawer | None" = None) -> N
         tables.accuracies(pairs, accuracy)
         print(f"For intervals, tests and a figure: {cli.command('stats')} {out}")
 
-    summaries = np.array([avg_and_max(line["surprise"]) for line in alone])
-    if alone and alone[0].get("dataset") == "intphys-test":
-        if len(alone) < 2 * alone[0]["whole"]:
-            print(f"This is a part of the test set, {len(alone):,} videos. Submit it all.")
-        # Avg is best for the leaderboard's relative error, and Max for its absolute error.
-        for values, ending in zip(summaries.T, [".zip", "-max.zip"]):
-            path = files.beside(out, ending)
-            benchmarks.write_submission([line["video"] for line in alone], values, path)
-            print(f"For the leaderboard: {path}")
+    summaries = [avg_and_max(line["surprise"]) for line in alone]
+    if alone and "whole" in alone[0]:  # only IntPhys's leaderboard has their labels
+        # Avg is best for its relative error, and Max for its absolute error.
+        for values, ending in zip(np.transpose(summaries), [".zip", "-max.zip"]):
+            benchmarks.write_submission(alone, values, files.beside(out, ending))
+        part = "a part of the set" if len(alone) < 2 * alone[0]["whole"] else "the whole set"
+        print(f"Wrote two zips for the leaderboard beside {out}, of {part}")
     elif alone:
         rows = []
-        for line, (average, highest) in zip(alone, summaries):
-            name = line["video"]
-            figure = drawer.draw([line], folder, name) if drawer and len(rows) < DRAWN else ""
+        for line, both in zip(alone, summaries):
             begin, end = line["spans"][np.min(line["surprise"], axis=0).argmax()]
             peak = (
                 f"{begin:.1f} to {end:.1f} s" if type(end) is float else f"frames {begin} to {end}"
             )
-            rows.append([name, f"{average:.4f}", f"{highest:.4f}", peak, str(figure)])
-        print(tables.table(["video", "Avg", "Max", "peak window", "figure"], rows))
+            rows.append([line["video"], *map("{:.4f}".format, both), peak])
+            listed.append([line])
+        print(tables.table(["video", "Avg", "Max", "peak window"], rows))
         print(
             "Surprise measures how hard a video is to predict, and cannot rank different videos; "
             "to test a model on this footage, add --splice."
         )
+    return listed
 
 
 def verdict(pair: Sequence[Line]) -> str:
@@ -441,35 +448,36 @@ def verdict(pair: Sequence[Line]) -> str:
     return "right" if impossible > possible else "wrong"
 
 
-class Drawer(NamedTuple):
-    scorer: Scorer
-    videos: Sequence[Video]
-    protocol: Protocol
+def draw(
+    lines: Sequence[Line],
+    folder: Path,
+    name: str,
+    scorer: Any,
+    videos: Sequence[Video],
+    protocol: Protocol,
+) -> Path:
+    """The figure of a lone video or of a pair, from their lines."""
+    videos = [video for line in lines for video in videos if video.label["video"] == line["video"]]
+    end = lines[0]["spans"][-1][1]
+    strips = [video.stills((np.arange(8) + 0.5) / 8 * end) for video in videos]
+    title = name if len(lines) == 1 else f"{name}: the model's verdict is {verdict(lines)}"
 
-    def draw(self, lines: Sequence[Line], folder: Path, name: str) -> Path:
-        """The figure of a lone video or of a pair, from their lines."""
-        by_name = {video.label["video"]: video for video in self.videos}
-        videos = [by_name[line["video"]] for line in lines]
-        end = lines[0]["spans"][-1][1]
-        strips = [video.stills((np.arange(8) + 0.5) / 8 * end) for video in videos]
-        title = name if len(lines) == 1 else f"{name}: the model's verdict is {verdict(lines)}"
+    # A lone video's map is speckle, so a map is only ever the difference from a partner.
+    heat = None
+    if len(lines) == 2 and isinstance(scorer, model.VJEPA):
+        gaps = np.subtract(lines[1]["surprise"], lines[0]["surprise"])
+        row, column = np.argwhere(gaps == gaps.max())[0].tolist()
+        context, maps = protocol.contexts[row], []
+        for video in videos:
+            window = window_at(video, protocol, column)
+            frames = np.round(window.frames).astype(np.uint8)
+            maps.append(surprise_map(scorer, frames, context, resolution=protocol.resolution))
+        future = slice(context, None, masks.TUBELET)
+        heat = plots.Heat((maps[1] - maps[0]).numpy(), frames[future], window.times[future])
 
-        # A lone video's map is speckle, so a map is only ever the difference from a partner.
-        heat = None
-        if len(lines) == 2 and isinstance(self.scorer, model.VJEPA):
-            gaps = np.subtract(lines[1]["surprise"], lines[0]["surprise"])
-            row, column = np.argwhere(gaps == gaps.max())[0]
-            context = self.protocol.contexts[row]
-            possible, impossible = (window_at(one, self.protocol, int(column)) for one in videos)
-            gap = error_map(self.scorer, impossible, context)
-            gap -= error_map(self.scorer, possible, context)
-            future = slice(context, None, masks.TUBELET)
-            frames = [frame.astype(np.uint8) for frame in impossible.frames[future]]
-            heat = plots.Heat(gap.numpy(), frames, impossible.times[future])
-
-        path = folder / f"{files.plain(name)[-100:]}-{files.digest(name, 4)}.png"
-        plots.surprise(lines, strips, "seconds" if videos[0].file else "frame", title, path, heat)
-        return path
+    path = folder / f"{files.plain(name)[-100:]}-{files.digest(name, 4)}.png"
+    plots.surprise(lines, strips, "seconds" if videos[0].file else "frame", title, path, heat)
+    return path
 
 
 # --------------------------------------------------------------------------------------------------

@@ -181,8 +181,10 @@ def train(
                 logger.count(loss.item() if learned else math.nan)
                 skipped_in_a_row = 0 if learned else skipped_in_a_row + 1
                 if skipped_in_a_row == most_skipped:
-                    cause = f"{most_skipped} gradients in a row were not finite"
-                    raise BadInput(f"step {step + 1}: {cause}; {path} is left as it was")
+                    raise BadInput(
+                        f"step {step + 1}: {most_skipped} gradients in a row were not finite; "
+                        f"{path} is left as it was"
+                    )
 
                 done = step + 1
                 if done % log_every == 0 or done == recipe.steps:

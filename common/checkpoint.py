@@ -7,7 +7,7 @@ import os
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,8 +39,10 @@ def mapped(path: Path) -> Checkpoint:
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
-        cause = "holds objects besides tensors, which could run code if they were read"
-        raise BadInput(f"{path}: {cause}; save it again with the weights alone") from error
+        raise BadInput(
+            f"{path}: holds objects besides tensors, which could run code if they were read; "
+            "save it again with the weights alone"
+        ) from error
     except Exception as error:  # a damaged file can raise nearly anything
         raise BadInput(f"{path}: cut short, or not a checkpoint; get a new copy") from error
     if not isinstance(checkpoint, dict):
@@ -78,8 +80,10 @@ def strictly(source: Path | str) -> Iterator[None]:
     try:
         yield
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        cause = f"does not fit the model in this code ({one_line(error)})"
-        raise BadInput(f"{source}: {cause}; use the code that wrote it, or a new copy") from error
+        raise BadInput(
+            f"{source}: does not fit the model in this code ({one_line(error)}); "
+            "use the code that wrote it, or a new copy"
+        ) from error
 
 
 def file_in(path: Path | str) -> Path:
@@ -95,10 +99,9 @@ FINGERPRINTED = """name width depth heads predictor_heads predictor_width predic
 
 def fingerprint(net: nn.Module) -> str:
     """A short name for exactly these weights."""
-    config: Any = net.config
-    text = repr(config)
-    if is_dataclass(type(config)) and text.startswith("Config("):  # one of ours
-        kept = [f"{k}={v!r}" for k, v in asdict(config).items() if k in FINGERPRINTED.split()]
+    text = repr(net.config)
+    if text.startswith("Config("):  # one of ours
+        kept = [f"{k}={v!r}" for k, v in vars(net.config).items() if k in FINGERPRINTED.split()]
         text = f"Config({', '.join(kept)})"
     digest = hashlib.sha256(text.encode())
     for tensor in net.state_dict().values():
@@ -128,8 +131,10 @@ def resume(
     run["settings"] = settings
 
     if changed := files.differences(devices.from_main(run), run):
-        advice = f"give all the same command and data, with {flag} on a shared disk"
-        raise BadInput(f"the nodes differ ({changed}); {advice}")
+        raise BadInput(
+            f"the nodes differ ({changed}); "
+            f"give all the same command and data, with {flag} on a shared disk"
+        )
     if not saved:
         return run | {"code": [code], "run": files.digest(repr([settings, code]), 12)}, saved
 
@@ -139,8 +144,10 @@ def resume(
         raise BadInput(f"{path}: holds another run ({changed}); undo that, or use another {flag}")
     if run["code"][-1:] != [code]:
         if run["step"] == recipe.steps:
-            advice = f"to train this code, delete {path.parent} or use another {flag}"
-            raise BadInput(f"{path}: was trained by other code, or another version; {advice}")
+            raise BadInput(
+                f"{path}: was trained by other code, or another version; "
+                f"to train this code, delete {path.parent} or use another {flag}"
+            )
         run["code"] = [*(run["code"] or ["unrecorded"]), code]
     devices.print_main(f"{path} is at step {run['step']} of {recipe.steps}{remarks(run)}")
     return run, saved
@@ -211,6 +218,8 @@ def find(given: Path | None, toy: bool) -> Summary:
         names = ", ".join(one.name for one in found)
         raise BadInput(f"runs/ has several models ({names}); name one with --checkpoint")
     if not found:
-        advice = f"name a toy with --checkpoint, {HOW_TO_GET_ONE}"
-        raise BadInput(f"runs/ has no full-size model for real video; {advice}")
+        raise BadInput(
+            "runs/ has no full-size model for real video; "
+            f"name a toy with --checkpoint, {HOW_TO_GET_ONE}"
+        )
     return found[0]

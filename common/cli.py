@@ -118,8 +118,10 @@ def optional(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         what = f'"peekaboo-jepa[{extra}]"' if INSTALLED else f'".[{extra}]" in peekaboo\'s folder'
-        advice = f"install the extra that has it, with pip install {what}"
-        raise BadInput(f"this needs {error.name or module}; {advice}") from error
+        raise BadInput(
+            f"this needs {error.name or module}; "
+            f"install the extra that has it, with pip install {what}"
+        ) from error
 
 
 def counted(count: int, noun: str) -> str:

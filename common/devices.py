@@ -96,8 +96,10 @@ def choose_device(name: str | torch.device | None, small: bool) -> torch.device:
     kinds = ["cpu", gpu.type] if gpu else ["cpu"]
     kind, _, number = str(name).partition(":")
     if not gpu and kind != "cpu" and DRIVER.exists() and "CUDA_VISIBLE_DEVICES" not in os.environ:
-        cure = "update the driver, install the torch that pytorch.org lists for it"
-        raise BadInput(f"torch cannot use this NVIDIA card; {cure}, or ask for --device cpu")
+        raise BadInput(
+            "torch cannot use this NVIDIA card; update the driver, install the torch that "
+            "pytorch.org lists for it, or ask for --device cpu"
+        )
     if name is None:
         # A toy's step is too small for Apple's GPU, and several processes cannot share that GPU.
         unsuitable = kinds[-1] == "mps" and (small or WORLD_SIZE > 1)
@@ -112,8 +114,10 @@ def choose_device(name: str | torch.device | None, small: bool) -> torch.device:
 
     number = os.environ.get("LOCAL_RANK", number or "0")  # under torchrun, a card for each process
     if number not in map(str, range(torch.cuda.device_count())):
-        advice = "choose another --device, or use torchrun --nproc-per-node gpu"
-        raise BadInput(f"there is no GPU number {number}; {advice}")
+        raise BadInput(
+            f"there is no GPU number {number}; "
+            "choose another --device, or use torchrun --nproc-per-node gpu"
+        )
     torch.cuda.set_device(int(number))
     # cuDNN's attention plans again for each new length of sequence, and masks have a hundred.
     torch.backends.cuda.enable_cudnn_sdp(False)

@@ -30,8 +30,9 @@ def read(path: Path) -> Latents:
         try:
             return dict(np.lib.npyio.NpzFile(file))
         except Exception as error:  # a damaged archive can raise nearly anything
-            advice = "write it with numpy.savez"
-            raise BadInput(f"{path}: not a whole .npz of plain arrays; {advice}") from error
+            raise BadInput(
+                f"{path}: not a whole .npz of plain arrays; write it with numpy.savez"
+            ) from error
 
 
 def write(path: Path, latents: dict[str, Any]) -> None:

@@ -2,10 +2,12 @@
 
 import itertools
 import json
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +31,14 @@ def opened(
     A video that could not be scored is named at the end, and is then an error.
     """
     with files.locked(out, needed=devices.IS_MAIN):
+        about = {key: value for key, value in about.items() if value is not None}
         about = json.loads(json.dumps(about))  # as it will read back: tuples become lists
         lines = finished(out, videos, about["settings"]) if devices.IS_MAIN else {}
         hidden = quiet or not devices.IS_MAIN
         if lines and not hidden:
             print(f"{out} has {len(lines):,} of them already", flush=True)
-        with tqdm(initial=len(lines), total=len(videos), unit="video", disable=hidden) as bar:
-            bar.miniters = 0  # so that `show` redraws it
+        bar = tqdm(initial=len(lines), total=len(videos), unit="video", miniters=0, disable=hidden)
+        with bar:
             writer = Writer(out, videos, about, devices.from_main(lines), bar)
             yield writer
     if writer.failures:
@@ -44,23 +47,24 @@ def opened(
         devices.fail_together(writer.failures[-1])
 
 
+@dataclass
 class Writer:
-    def __init__(
-        self,
-        out: Path,
-        videos: Sequence[Video],
-        about: Line,
-        done: dict[str, Line],
-        bar: "tqdm[Any]",
-    ) -> None:
-        self.out, self.videos, self.done, self.bar = out, videos, done, bar
+    out: Path
+    videos: Sequence[Video]
+    about: Line
+    done: dict[str, Line]
+    bar: Any
+
+    def __post_init__(self) -> None:
         self.failures: list[BadInput] = []
         # A finished video, which the stage measures again to prove that its code gave the file.
-        self.witness = next((one for one in videos if one.label["video"] in done), None)
+        self.witness_line = first = next(iter(self.done.values()), self.about)
+        self.witness = next(
+            (v for v in self.videos if v.label["video"] == first.get("video")), None
+        )
         # New lines keep the name and the settings that the file began with.
-        first = next(iter(done.values()), about)
-        settings = about["settings"] | first["settings"]
-        self.about = about | {"model": first.get("model"), "settings": settings}
+        self.about["model"] = first.get("model")
+        self.about["settings"] |= first["settings"]
 
     def confirm(self, then: Any, now: Any, rounding: float = 0.0) -> None:
         """Go on only if the witness's numbers are the same, within the precision's rounding."""
@@ -146,6 +150,5 @@ def finished(out: Path, videos: Sequence[Video], settings: dict[str, Any]) -> di
             now = {key: one.label.get(key) for key in ("pair", "possible", "group", "cut")}
             if files.differences(lines[one.label["video"]], now | {"checksum": one.checksum}):
                 raise BadInput(f"{one}: has changed since it was scored in {out}; {ADVICE}")
-    with out.open("r+b") as file:
-        file.truncate(out.stat().st_size - len(rest))
+    os.truncate(out, out.stat().st_size - len(rest))
     return lines

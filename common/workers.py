@@ -70,8 +70,10 @@ def in_workers(
 def check_alive(workers: Iterable[Any]) -> None:
     for worker in workers:
         if worker.exitcode:
-            cause = f"a worker died (exit code {worker.exitcode})"
-            raise BadInput(f"{cause}; if it ran out of memory or /dev/shm, lower --workers")
+            raise BadInput(
+                f"a worker died (exit code {worker.exitcode}); "
+                "if it ran out of memory or /dev/shm, lower --workers"
+            )
 
 
 def follow_parent(worker: int) -> None:

@@ -2,9 +2,11 @@
 
 import csv
 import json
+import os
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,51 +41,50 @@ FRAMES = [f"scene_{number:03}.png" for number in range(1, 101)]
 USED = FRAMES[:98]  # as in the paper's code
 
 
-def intphys(folder: Path) -> Iterator[Entry]:
-    """O1/01/{1,2,3,4}: two possible videos and two splices of them, in shuffled order."""
-    for block, scene, four in quadruplets(folder):
-        possible = [is_possible(path.parent / "status.json") for path in four]
-        if sum(possible) != 2:
-            raise BadInput(
-                f"{scene}: {sum(possible)} of its videos are possible, not 2; replace it"
-            )
-        opposites = [i for i in range(4) if possible[i] != possible[0]]
-        partner = max(opposites, key=lambda i: shared_start(four[0], four[i]))
-        name = f"{block}/{scene.name}"
-        tags = ["occluded" if int(scene.name) in OCCLUDED[block] else "visible"]
-        for i, path in enumerate(four):
-            pair = f"{name}/{1 if i in (0, partner) else 2}"
-            label = labelled(f"{name}/{i + 1}", name, pair, possible[i], block, BLOCKS[block])
-            yield label | {"tags": tags}, path, {"images": USED}
+def intphys(folder: Path, labels: bool = True) -> Iterator[Entry]:
+    """O1/01/{1,2,3,4}: two possible videos and two splices of them, in shuffled order.
 
-
-def intphys_test(folder: Path) -> Iterator[Entry]:
-    """The same, but only the leaderboard has the labels."""
-    for block, scene, four in quadruplets(folder):
-        name = f"{block}/{scene.name}"
-        for i, path in enumerate(four):
-            label = {"video": f"{name}/{i + 1}", "scene": name, "group": block}
-            yield label, path, {"images": USED}
-
-
-def write_submission(names: list[str], surprise: np.ndarray, path: Path) -> None:
-    """The leaderboard wants plausibilities in [0, 1]. A linear map keeps both of its errors."""
-    plausibility = 1 - (surprise - surprise.min()) / (np.ptp(surprise) or 1)
-    answer = "".join(f"{name} {value:.15f}\n" for name, value in zip(names, plausibility))
-    with zipfile.ZipFile(path, "w") as file:
-        file.writestr("answer.txt", answer)
-
-
-def quadruplets(folder: Path) -> Iterator[tuple[str, Path, list[Path]]]:
+    Of the test set, only the leaderboard has the labels.
+    """
     for block in (block for block in BLOCKS if (folder / block).is_dir()):
         for scene in filter(Path.is_dir, find.entries(folder / block)):
             if not scene.name.isdecimal():
                 raise BadInput(f"{scene}: not a scene of IntPhys, which are numbered; remove it")
             four = [scene / number / "scene" for number in "1234"]
             for path in four:
-                if missing := set(FRAMES) - {image.name for image in present(path).iterdir()}:
+                if missing := set(FRAMES) - set(os.listdir(present(path))):
                     present(path / min(missing))
-            yield block, scene, four
+
+            name = f"{block}/{scene.name}"
+            told = pairing(scene, four) if labels else [{}] * 4
+            for number, (path, more) in enumerate(zip(four, told), start=1):
+                label = {"video": f"{name}/{number}", "scene": name, "group": block}
+                yield label | more, path, {"images": USED}
+
+
+def pairing(scene: Path, four: list[Path]) -> Iterator[Label]:
+    """Which of a scene's videos are possible, and which are partners."""
+    possible = [is_possible(path.parent / "status.json") for path in four]
+    if sum(possible) != 2:
+        raise BadInput(f"{scene}: {sum(possible)} of its videos are possible, not 2; replace it")
+    opposites = [i for i in range(4) if possible[i] != possible[0]]
+    partner = max(opposites, key=lambda i: shared_start(four[0], four[i]))
+    block = scene.parent.name
+    for i in range(4):
+        yield {
+            "pair": f"{block}/{scene.name}/{1 if i in (0, partner) else 2}",
+            "possible": possible[i],
+            "properties": [BLOCKS[block]],
+            "tags": ["occluded" if int(scene.name) in OCCLUDED[block] else "visible"],
+        }
+
+
+def write_submission(lines: list[Label], surprise: np.ndarray, path: Path) -> None:
+    """The leaderboard wants plausibilities in [0, 1]. A linear map keeps both of its errors."""
+    plausibility = 1 - (surprise - surprise.min()) / (np.ptp(surprise) or 1)
+    answer = "".join(f"{line['video']} {p:.15f}\n" for line, p in zip(lines, plausibility))
+    with zipfile.ZipFile(path, "w") as file:
+        file.writestr("answer.txt", answer)
 
 
 def is_possible(path: Path) -> bool:
@@ -247,7 +248,7 @@ BENCHMARKS = {
         ),
     ),
     "intphys-test": Benchmark(
-        intphys_test,
+        partial(intphys, labels=False),
         pairs=6480,
         folder="test",
         marks=tuple(BLOCKS),
@@ -285,15 +286,18 @@ def entries(name: str, given: Path | None) -> list[Entry]:
     in_use = given and root.exists() and find.entries(root)
     if not locate(benchmark, root) and not in_use:
         if isinstance(benchmark.source, str):
-            advice = f"Put that in {root}, or say where it is with --root"
-            raise BadInput(f"{name} is not in {root}. By hand, {benchmark.source}. {advice}")
+            raise BadInput(
+                f"{name} is not in {root}. By hand, {benchmark.source}. Put that in {root}, or say "
+                "where it is with --root"
+            )
         download.install(benchmark.source, root)
 
     folder = locate(benchmark, root)
     found = list(benchmark.entries(folder)) if folder else []
     if not found:
-        advice = f"give --root its {benchmark.folder}/ folder"
-        raise BadInput(f"{root}: holds no videos of {name}; {advice}")
+        raise BadInput(
+            f"{root}: holds no videos of {name}; give --root its {benchmark.folder}/ folder"
+        )
     [(title, times)] = Counter(label["video"] for label, _, _ in found).most_common(1)
     if times > 1:
         raise BadInput(f"{folder}: its labels list {title} {times} times; restore the label file")

@@ -289,8 +289,9 @@ def split(batch: int, largest: int, group: int) -> list[Part]:
     share, left = divmod(batch, processes)
     if left:
         nearest = " or ".join(str(n * processes) for n in (share, share + 1) if n)
-        cause = f"{processes} processes cannot share a batch of {batch}"
-        raise BadInput(f"{cause}; use --batch {nearest}")
+        raise BadInput(
+            f"{processes} processes cannot share a batch of {batch}; use --batch {nearest}"
+        )
     size = max(n for n in range(1, min(largest, group) + 1) if math.gcd(share, group) % n == 0)
     firsts = range(devices.RANK * share, (devices.RANK + 1) * share, size)
     return [Part(first // group, slice(first % group, first % group + size)) for first in firsts]
@@ -304,8 +305,10 @@ def micro_batch(source: Source, item: tuple[Key, slice]) -> tuple[Tensor, Skippe
         try:
             clips.share_memory_()  # left to the queue, a full /dev/shm would hang and not fail
         except RuntimeError as error:
-            cause = f"a worker could not hand over its clips ({one_line(error)})"
-            raise BadInput(f"{cause}; lower --workers, or give /dev/shm more room") from error
+            raise BadInput(
+                f"a worker could not hand over its clips ({one_line(error)}); "
+                "lower --workers, or give /dev/shm more room"
+            ) from error
     return clips, skipped
 
 

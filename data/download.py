@@ -42,8 +42,9 @@ def install(source: Source, root: Path) -> None:
             EOFError,
         ) as error:
             archive.unlink()
-            cause = f"a damaged or unsafe archive ({error})"
-            raise BadInput(f"{source.url}: {cause}; try again") from error
+            raise BadInput(
+                f"{source.url}: a damaged or unsafe archive ({error}); try again"
+            ) from error
         else:
             for entry in staging.iterdir():
                 if not (root / entry.name).exists():
@@ -79,8 +80,10 @@ def fetch(source: Source, path: Path) -> None:
             # What we have is of no use if it is wrong, or longer than the whole (HTTP 416).
             if isinstance(error, ValueError) or getattr(error, "code", None) == 416:
                 partial.unlink(missing_ok=True)
-            advice = "run the same command again, or pass your own copy with --root"
-            raise BadInput(f"{source.url}: download failed ({error}); {advice}") from error
+            raise BadInput(
+                f"{source.url}: download failed ({error}); "
+                "run the same command again, or pass your own copy with --root"
+            ) from error
         partial.replace(path)
 
 

@@ -145,11 +145,15 @@ def opened(path: Path) -> Iterator[Any]:
     if not path.exists():
         raise BadInput(f"{path}: no such file; check the path")
     if path.is_dir():
-        advice = "use the HDF5 release, or convert it with `swm convert -f hdf5`"
-        raise BadInput(f"{path}: a folder, and Lance tables cannot be read here; {advice}")
+        raise BadInput(
+            f"{path}: a folder, and Lance tables cannot be read here; "
+            "use the HDF5 release, or convert it with `swm convert -f hdf5`"
+        )
     if path.suffix in (".zst", ".gz", ".tar"):
-        advice = "unpack it with `tar -xf`, `zstd -d` or `gunzip`, and pass the .h5 file"
-        raise BadInput(f"{path}: is still packed; {advice}")
+        raise BadInput(
+            f"{path}: is still packed; "
+            "unpack it with `tar -xf`, `zstd -d` or `gunzip`, and pass the .h5 file"
+        )
     optional("hdf5plugin", "episodes")  # teaches h5py to unpack Blosc
     try:
         with optional("h5py", "episodes").File(path, "r", locking="best-effort") as file:
@@ -157,8 +161,9 @@ def opened(path: Path) -> Iterator[Any]:
     except BlockingIOError as error:
         raise BadInput(f"{path}: another command is writing it; wait for that") from error
     except (OSError, KeyError) as error:
-        cause = f"not a whole HDF5 file of episodes ({one_line(error)})"
-        raise BadInput(f"{path}: {cause}; see docs/lewm.md") from error
+        raise BadInput(
+            f"{path}: not a whole HDF5 file of episodes ({one_line(error)}); see docs/lewm.md"
+        ) from error
 
 
 def listed(path: Path, shortest: int = 1) -> list[Episode]:

@@ -95,8 +95,10 @@ class Video:
             advice = f"--window {count // 2 * 2}" if count >= 4 else "a longer video"
             if self.file and protocol.fps:
                 advice = f"--fps {math.ceil(protocol.window / video.length(self.file))}"
-            cause = f"gives {count} frames, fewer than one window of {protocol.window}"
-            raise BadInput(f"{self}: {cause}; use {advice}")
+            raise BadInput(
+                f"{self}: gives {count} frames, fewer than one window of {protocol.window}; "
+                f"use {advice}"
+            )
 
     def stills(self, times: Iterable[float]) -> list[np.ndarray]:
         """Pictures for a figure."""
@@ -144,8 +146,10 @@ def one_video(given: Any, label: Label | None = None) -> Video:
         raise BadInput(f"frames must have the shape (T, H, W, 3), not {frames.shape}{hint}")
     # Fractions may run to 1 or to 255, and nothing tells for certain which.
     if not np.array_equal(frames, frames.astype(np.uint8)) or frames.dtype == bool:
-        found = f"these are {frames.dtype} from {frames.min():.3g} to {frames.max():.3g}"
-        raise BadInput(f"frames must be uint8, from 0 to 255; {found}")
+        raise BadInput(
+            "frames must be uint8, from 0 to 255; "
+            f"these are {frames.dtype} from {frames.min():.3g} to {frames.max():.3g}"
+        )
     return Video({"video": "the array", "scene": ""}, frames)
 
 
@@ -212,8 +216,10 @@ class TestSet:
         self.noise_level = TOY_NOISE if self.noise is None else float(self.noise)
 
         if self.kind != "own" and (len(self.paths) > 1 or self.splice):
-            advice = f"for a folder of that name, use ./{self.kind}"
-            raise BadInput(f"{self.kind} is scored on its own, and with no --splice; {advice}")
+            raise BadInput(
+                f"{self.kind} is scored on its own, and with no --splice; "
+                f"for a folder of that name, use ./{self.kind}"
+            )
         if self.root and self.name not in BENCHMARKS:
             raise BadInput("--root says where a benchmark lies; pass your own videos to --data")
         if self.noise is not None and not (self.is_toy and 0 <= self.noise <= 3):
@@ -367,22 +373,32 @@ def match_partners(found: list[Video], protocol: Protocol) -> None:
         partners = list(group)
         both = " and ".join(map(str, partners))
         if [one.label["possible"] for one in partners] != [True, False]:
-            cause = "has no partner of the same name on the other side, or has several"
-            raise BadInput(f"{both}: {cause}; each pair needs one possible and one impossible")
+            raise BadInput(
+                f"{both}: has no partner of the same name on the other side, or has several; "
+                "each pair needs one possible and one impossible"
+            )
 
         sizes, counts, rates = zip(*(measurements(one, protocol) for one in partners))
         if sizes[0] != sizes[1]:
-            cause = f"have pictures of {sizes[0]} and {sizes[1]}, which are not equally sharp"
-            raise BadInput(f"{both}: {cause}; save them at one size")
+            raise BadInput(
+                f"{both}: have pictures of {sizes[0]} and {sizes[1]}, which are not equally sharp; "
+                "save them at one size"
+            )
         if protocol.fps and rates.count(None) == 1:
-            cause = "a file is sampled by its clock, and images have none"
-            raise BadInput(f"{both}: {cause}; use one format, or sample both by frame with --skip")
+            raise BadInput(
+                f"{both}: a file is sampled by its clock, and images have none; "
+                "use one format, or sample both by frame with --skip"
+            )
         if min(counts) < 0.9 * max(counts):
-            cause = f"give {counts[0]} and {counts[1]} frames, and a longer video has a higher peak"
-            raise BadInput(f"{both}: {cause}; cut them to one length")
+            raise BadInput(
+                f"{both}: give {counts[0]} and {counts[1]} frames, and a longer video has a higher "
+                "peak; cut them to one length"
+            )
         if protocol.skip and all(rates) and min(rates) < 0.98 * max(rates):
-            cause = f"have {rates[0]:.1f} and {rates[1]:.1f} frames a second"
-            raise BadInput(f"{both}: {cause}; leave out --skip, to sample both by the clock")
+            raise BadInput(
+                f"{both}: have {rates[0]:.1f} and {rates[1]:.1f} frames a second; "
+                "leave out --skip, to sample both by the clock"
+            )
         for one, count in zip(partners, counts):
             if count > min(counts):
                 one.limit = min(counts)
@@ -432,8 +448,10 @@ def splices(footage: list[Video], protocol: Protocol, count: int) -> Iterator[Vi
             choices.append([usable[i] for i in rng.permutation(len(usable))])
     chosen = in_turn([choices[i] for i in rng.permutation(len(choices))], count)
     if not chosen:
-        cause = f"has no two moments of {window} frames that differ visibly"
-        raise BadInput(f"{footage[0]}: {cause}; use more footage, or a higher --fps")
+        raise BadInput(
+            f"{footage[0]}: has no two moments of {window} frames that differ visibly; "
+            "use more footage, or a higher --fps"
+        )
 
     for one in (one for one in footage if any(choice[0] is one for choice in chosen)):
         group = one.label["video"]

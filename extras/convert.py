@@ -236,8 +236,10 @@ def main() -> None:
         refuse_2_1(args.source, official.get("ema_encoder") or official["encoder"])
         config, parts = convert(official, **stated | cli.given(args, "resolution", "fps"))
     except (KeyError, ValueError, AttributeError) as error:  # a tensor is missing or misshapen
-        cause = f"not a whole V-JEPA 1 or 2, with encoder and predictor ({error!r})"
-        raise BadInput(f"{args.source}: {cause}; see docs/released.md") from error
+        raise BadInput(
+            f"{args.source}: not a whole V-JEPA 1 or 2, with encoder and predictor ({error!r}); "
+            "see docs/released.md"
+        ) from error
     net = model.assemble(config, parts, args.source)
     if path.exists() and checkpoint.fingerprint(model.load(path)) != checkpoint.fingerprint(net):
         raise BadInput(f"{path}: holds other weights; use another --out")

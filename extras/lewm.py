@@ -33,7 +33,7 @@ from common.cli import BadInput, Stopped
 from data import episodes, testsets
 from data.episodes import Episode
 from extras import convert
-from surprise import PROTOCOLS, Drawer, summarise
+from surprise import PROTOCOLS, report
 
 SKIP = 5  # steps of the simulator from one frame to the next; their actions are taken together
 
@@ -433,13 +433,13 @@ def write_scores(args: Namespace, device: torch.device) -> None:
     with score_writer.opened(out, videos, about) as file:
         # Scores are resumed only by code that gives them: measure one finished video again.
         if file.witness:
-            then = file.done[file.witness.label["video"]]
-            file.confirm(then["surprise"], surprise(net, file.witness.source)["surprise"])
+            again = surprise(net, file.witness.source)
+            file.confirm(file.witness_line["surprise"], again["surprise"])
         for scene in file.todo():
             file.append(scene, [surprise(net, video.source) for video in scene])
         lines = file.lines()
     if devices.IS_MAIN:
-        summarise(lines, out, Drawer(net, videos, PROTOCOLS["episodes"]))
+        report(lines, out, net, videos, PROTOCOLS["episodes"])
 
 
 # --------------------------------------------------------------------------------------------------

@@ -138,9 +138,7 @@ def ask(client: Any, options: dict[str, Any], content: list[Any]) -> Any:
         if not (choice.message or choice.finish_reason):
             raise ValueError("the reply is empty")
         return choice
-    except (
-        Exception
-    ) as error:  # the client passes on whatever a server sends, so it fails variously
+    except Exception as error:  # the client fails in as many ways as a server can
         status = getattr(error, "status_code", None)
         # Of Gemini's errors, only the body has the text.
         complaint = f"{type(error).__name__}: {getattr(error, 'body', None) or error}"
@@ -151,8 +149,10 @@ def ask(client: Any, options: dict[str, Any], content: list[Any]) -> Any:
     if status in (400, 403, 422) and give_way(options, complaint):
         return ask(client, options, content)
     cause = " ".join(complaint.replace(client.api_key, "KEY").split())[:200]
-    advice = "see docs/comparisons.md; the same command resumes"
-    raise BadInput(f"{options['model']}: a request failed ({cause}); {advice}")
+    raise BadInput(
+        f"{options['model']}: a request failed ({cause}); see docs/comparisons.md; "
+        "the same command resumes"
+    )
 
 
 def give_way(options: dict[str, Any], complaint: str) -> bool:
@@ -198,7 +198,7 @@ def main() -> None:
         # would send the same request, and that it reads the same votes in the answers.
         if file.witness:
             request = identity(message(partners(file.witness, videos, args.seed), protocol))
-            asked_alike = file.done[file.witness.label["video"]].get("request", request) == request
+            asked_alike = file.witness_line.get("request", request) == request
             read_alike = all([[blame(line)]] == line["surprise"] for line in file.done.values())
             if not (asked_alike and read_alike):
                 raise BadInput(f"{out}: has another prompt or method; {score_writer.ADVICE}")

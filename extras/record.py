@@ -360,8 +360,10 @@ def main() -> None:
             if number > 0 or len(file) == 0:
                 append(file, columns)
             elif not begins_with(file, columns):
-                cause = "holds other episodes, made with other flags or other code"
-                raise BadInput(f"{out}: {cause}; use another --out")
+                raise BadInput(
+                    f"{out}: holds other episodes, made with other flags or other code; "
+                    "use another --out"
+                )
         file.attrs.update(cli.given(args, "world", "test", "seed", "resolution"))
     print(f"Wrote {out}")
 

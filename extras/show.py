@@ -72,7 +72,7 @@ def main() -> None:
     # The name has the flags in it, so that one figure does not replace another.
     settings = test.file_name(*saved.words, **flags).removesuffix(".jsonl")
     name = f"{settings} {lines[0]['pair']}"
-    path = surprise.Drawer(net, pair, protocol).draw(lines, folder, name)
+    path = surprise.draw(lines, folder, name, net, pair, protocol)
     print(f"The verdict is {surprise.verdict(lines)}. Wrote {path}")
     if all_toy:
         animate(net, {name: pair}, path.with_suffix(".gif"))

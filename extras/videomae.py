@@ -41,8 +41,10 @@ def load(name: str) -> Any:
     except Exception as error:  # the hub's own errors, and those of the libraries under it
         raise BadInput(f"{name}: not a VideoMAE that loads ({cli.one_line(error)})") from error
     if missing := found["missing_keys"]:
-        advice = "use whole weights that were not fine-tuned"
-        raise BadInput(f"{name}: has no {min(missing)}, so it cannot predict; {advice}")
+        raise BadInput(
+            f"{name}: has no {min(missing)}, so it cannot predict; "
+            "use whole weights that were not fine-tuned"
+        )
     if net.config.tubelet_size != masks.TUBELET:
         raise BadInput(f"{name}: its tokens do not span 2 frames; use another model")
     return net.eval()

@@ -179,6 +179,7 @@ train.main()
 """
 
 
+@pytest.mark.slow
 def test_compiled_blocks_under_ddp_give_the_gradient_of_plain_ones(command, monkeypatch):
     monkeypatch.setitem(model.SIZES, "B", TINY)
     flags = ["--size", "B", "--steps", 2, "--batch", 528, "--micro-batch", 24, "--dtype", "float32"]

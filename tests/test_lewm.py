@@ -505,7 +505,7 @@ def test_a_finished_run_is_never_passed_off_as_other_codes(run, monkeypatch, cap
 def test_scores_resume_only_under_the_code_that_gave_them(run, monkeypatch):
     run(lewm, "train", "--data", sample(), "--steps", 2, "--checkpoint", "run")
     usual = [lewm, "surprise", "--data", sample(), "--checkpoint", "run", "--out", "s.jsonl"]
-    monkeypatch.setattr(lewm, "Drawer", lambda *args: None)  # figures take most of the time
+    monkeypatch.setattr("surprise.draw", lambda *args: None)  # figures take most of the time
     run(*usual)
     whole = read_lines("s.jsonl")
     write_lines("s.jsonl", whole[:1])

@@ -36,7 +36,7 @@ def write_pairs(count, folder="pairs", length=18):
 
 
 def slow_surprise(net, frames, contexts, window=16, stride=2):
-    """The definition, with nothing shared: the training loss of one window and one mask at a time."""
+    """The definition: the training loss of one window and one mask at a time."""
     frames = torch.as_tensor(np.stack(frames))
     last = len(frames) - window
     starts = sorted({*range(0, last + 1, stride), last})
@@ -80,8 +80,8 @@ def test_own_pairs_are_reported_by_group(tiny, command):
     printed = command("surprise.py", "--data", "pairs", "--copy", "--out", "s.jsonl")
     assert re.search(r"right .* 100\.0\n", printed) and re.search(r"wrong .* 0\.0\n", printed)
     assert re.search(r"overall .* 50\.0\n", printed)
-    assert re.search(r"right/1 +0\.0000 +0\.3\d+ +right +s.figures.right_1-....\.png", printed)
-    assert re.search(r"wrong/0 +0\.3\d+ +0\.0000 +wrong +s.figures.wrong_0-....\.png", printed)
+    assert re.search(r"right/1 +0\.0000 +0\.3\d+ +right\n", printed)
+    assert re.search(r"wrong/0 +0\.3\d+ +0\.0000 +wrong\n", printed)
     assert next(Path("s.figures").glob("wrong_0-*.png")).read_bytes().startswith(b"\x89PNG")
 
 
@@ -93,6 +93,7 @@ def test_no_video_in_a_folder_is_passed_over(tiny):
     assert names == ["deep/er/possible/0", "deep/er/impossible/0", "all", "all/misc/loose.mp4"]
 
 
+@pytest.mark.slow
 def test_own_pairs_resume_after_a_broken_one_is_replaced(tiny, command):
     write_pairs(2)
     Path("pairs/possible/0/frame9.png").write_text("junk")
@@ -257,6 +258,7 @@ def test_a_file_never_mixes_weights_settings_or_videos(tiny, command, refusal):
     assert Path("s.jsonl").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_two_processes_on_an_odd_number_of_scenes_give_what_one_gives(tiny, command):
     command("surprise.py", "--data", write_pairs(5), "--out", "one.jsonl")
     output = finish(
@@ -266,6 +268,7 @@ def test_two_processes_on_an_odd_number_of_scenes_give_what_one_gives(tiny, comm
     assert output.count("overall") == 1
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes(tiny, command):
     usual = ["surprise.py", "--data", write_pairs(7), "--resolution", 96, "--contexts", 4, "--out"]
     process, out = launch(*usual, "killed.jsonl"), Path("killed.jsonl")

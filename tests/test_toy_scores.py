@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 from conftest import read_lines
 
 import model
@@ -41,6 +42,7 @@ def accuracies(command, scores):
     return {name: row["avg"]["accuracy"]["value"] for name, row in rows.items()}
 
 
+@pytest.mark.slow
 def test_copying_the_last_frame_learns_nothing_from_occluded_scenes(command):
     command("surprise.py", "--data", "toy-dev", "--copy", "--noise", 0, "--out", "clean")
     assert 45 <= accuracies(command, "clean")["overall, occluded"] <= 55
@@ -48,6 +50,7 @@ def test_copying_the_last_frame_learns_nothing_from_occluded_scenes(command):
     assert accuracies(command, "noisy")["overall, occluded"] < 60
 
 
+@pytest.mark.slow
 def test_a_little_training_brings_surprise_at_the_impossible(command, monkeypatch):
     monkeypatch.setitem(model.SIZES, "toy", replace(model.SIZES["toy-small"], frames=8))
     command("train.py", "--steps", 400, "--dtype", "float32")

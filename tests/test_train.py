@@ -146,6 +146,7 @@ def moments(folder):
     return [s.get("exp_avg", s.get("average")) for state in states for s in state["state"].values()]
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one(videos, command):
     usual = ["train.py", "--data", videos, "--steps", 2, "--batch", 12, "--mask", "block", *EXACT]
     command(*usual, "--out", "one", "--workers", 0)
@@ -190,6 +191,7 @@ def wait_for_step(process, out, step):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_ctrl_c_reaches_the_workers_too_and_still_saves(videos):
     process = launch("train.py", "--data", videos, "--batch", 2, "--steps", 100, "--workers", 2)
     wait_for_step(process, "runs/toy", 1)
@@ -198,6 +200,7 @@ def test_ctrl_c_reaches_the_workers_too_and_still_saves(videos):
     assert f"stopped at step {step_of('runs/toy')}" in output and "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_a_dead_worker_is_one_line_and_a_run_is_never_shared(videos, refusal):
     usual = ["train.py", "--data", videos, "--batch", 2, "--steps", 1000, "--workers", 2]
     process = launch(*usual)
@@ -218,6 +221,7 @@ def test_a_run_resumes_after_its_videos_have_moved(small_b, videos, command):
     assert "at step 1 of 1" in command(*small_b, "--steps", 1, "--batch", 2, "--data", moved)
 
 
+@pytest.mark.slow
 def test_two_nodes_train_together_and_one_may_die(command):
     """Killing a node's worker is a crash: it gets no chance to save or to say goodbye."""
     with socket.socket() as probe:
@@ -375,6 +379,7 @@ def test_a_collapse_is_announced_once(small_b, attempt, monkeypatch):
     assert all(row["collapsed"] for row in read_lines("runs/B/log.jsonl"))
 
 
+@pytest.mark.slow
 def test_blocks_compile_whole_and_for_masks_of_any_length():
     graphs, net = [], model.VJEPA(replace(TINY, depth=2, predictor_depth=2))
 
@@ -392,6 +397,7 @@ def test_blocks_compile_whole_and_for_masks_of_any_length():
     assert 0 < counts[0] == counts[-1]
 
 
+@pytest.mark.slow
 def test_a_machine_with_no_compiler_still_trains(tmp_path):
     script = "import conftest, model, train; model.SIZES['B'] = conftest.TINY; train.main()"
     words = [sys.executable, "-c", script, "--size", "B", "--steps", "1", "--batch", "1008"]
@@ -427,6 +433,7 @@ def test_nohup_keeps_a_run_going_when_its_terminal_closes(small_b, command, monk
         signal.signal(signal.SIGHUP, before)
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_still_gets_a_checkpoint():
     process, terminal = pty.fork()
     if not process:
@@ -484,6 +491,7 @@ def test_one_encoder_that_serves_as_two_becomes_two_when_it_is_trained(command):
     torch.testing.assert_close(lag, torch.full([24], 0.002))
 
 
+@pytest.mark.slow
 def test_one_process_that_fails_alone_ends_the_job_at_once():
     Path("failing.py").write_text(
         "import os, torch, train\n"
@@ -498,6 +506,7 @@ def test_one_process_that_fails_alone_ends_the_job_at_once():
     assert process.returncode
 
 
+@pytest.mark.slow
 def test_processes_stop_together_when_one_of_them_is_asked_to():
     process = launch("train.py", "--batch", 4, "--steps", 5000, torchrun=processes(2))
     wait_for_step(process, "runs/toy", 1)
