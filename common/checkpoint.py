@@ -69,8 +69,9 @@ def version(path: Path) -> tuple[int, int]:
 
 def read_vjepa(path: Path, keys: Sequence[str]) -> Checkpoint:
     checkpoint = read(path, ["format", *keys])
-    if checkpoint.get("format") != FORMAT:
-        raise BadInput(f"{path}: not a peekaboo checkpoint of format {FORMAT}; {HOW_TO_GET_ONE}")
+    found = checkpoint.get("format", "none")
+    if found != FORMAT:
+        raise BadInput(f"{path}: has format {found}, so is not a peekaboo V-JEPA; {HOW_TO_GET_ONE}")
     return checkpoint
 
 

@@ -26,6 +26,14 @@ from data.testsets import Protocol
 CPU = torch.device("cpu")
 
 
+@pytest.fixture(autouse=True)
+def few_figures(request, monkeypatch):
+    """Drawing would take most of these tests' time."""
+    looked_at = any(word in request.node.name for word in ("figure", "pixel_error", "by_group"))
+    if not looked_at:
+        monkeypatch.setattr(surprise, "draw", lambda *args: None)
+
+
 def write_pairs(count, folder="pairs", length=18):
     """Possible videos stand still. Impossible ones flicker."""
     for i in range(count):

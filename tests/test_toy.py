@@ -114,10 +114,10 @@ def test_noise_has_its_size_and_is_new_in_every_frame(strength):
 
 def test_a_test_videos_noise_depends_on_its_seed_and_name_alone():
     history = toy_events.quadruplets(5, 1, "shape", False)[0, A]
-    video = toy_events.film(history, 30, 1.0, 5, "one")
-    assert torch.equal(video, toy_events.film(history, 30, 1.0, 5, "one"))
+    video = toy_events.Film(history, 1.0, 5, "one").pixels(30)
+    assert torch.equal(video, toy_events.Film(history, 1.0, 5, "one").pixels(30))
     for seed, name in [(6, "one"), (5, "another")]:
-        assert (video != toy_events.film(history, 30, 1.0, seed, name)).float().mean() > 0.9
+        assert (video != toy_events.Film(history, 1.0, seed, name).pixels(30)).float().mean() > 0.9
 
 
 @pytest.mark.parametrize("name, occluded", CONDITIONS)
