@@ -127,7 +127,7 @@ def test_a_checkpoint_holds_the_model(tiny):
         (lambda c: c["predictor"].pop("mask_tokens"), "Missing key"),
         (lambda c: c["encoder"].update(extra=torch.ones(1)), "Unexpected key"),
         (lambda c: c["target_encoder"].update({"embed.bias": torch.ones(1)}), "size mismatch"),
-        (lambda c: c.pop("format"), "not a peekaboo checkpoint"),
+        (lambda c: c.pop("format"), "not a peekaboo V-JEPA"),
         (lambda c: c.update(format=2), "format 2"),
     ],
 )
