@@ -1,3 +1,4 @@
+SHELL := bash -o pipefail
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -18,6 +19,9 @@ SURPRISE := $(BIN)/python surprise.py $(SCENES:%=--scenes %)
 # Toy jobs are small, so several at once, with one thread each, beat one job with many threads.
 TOGETHER := OMP_NUM_THREADS=1 $(MAKE) --silent --no-print-directory -j 4
 QUIETLY := TQDM_DELAY=1e9  # with no progress bar, since another job shows one
+# A job's own table is left out, since a table or figure of all comes at the end.
+# All else that it says stays.
+NO_TABLE := | sed '/^Pair accuracy on/,/^For intervals/d'
 
 # No result is a target of make's. Each command knows whether its earlier results still hold, and
 # resumes or refuses, so make always asks it.
@@ -36,13 +40,13 @@ demo: $(VENV)/core  # train the toy model, and test it on impossible events besi
 	@echo "Next, run make noise, to see why a JEPA predicts representations and not pixels."
 
 trained:
-	$(SURPRISE) --checkpoint $(TOY) --out $(TOY)/toy.jsonl
+	$(SURPRISE) --checkpoint $(TOY) --out $(TOY)/toy.jsonl $(NO_TABLE)
 untrained:
-	$(QUIETLY) $(SURPRISE) --checkpoint $(TOY) --untrained 0 --out $(TOY)/toy-untrained0.jsonl
+	$(QUIETLY) $(SURPRISE) --checkpoint $(TOY) --untrained 0 --out $(TOY)/toy-untrained0.jsonl $(NO_TABLE)
 copy copy-latents:
-	$(QUIETLY) $(SURPRISE) --checkpoint $(TOY) --$@ --out $(TOY)/toy-$@.jsonl
+	$(QUIETLY) $(SURPRISE) --checkpoint $(TOY) --$@ --out $(TOY)/toy-$@.jsonl $(NO_TABLE)
 emergence:
-	$(QUIETLY) $(BIN)/python surprise.py --checkpoint $(TOY)/step*.pt --scenes $(FEW)
+	$(QUIETLY) $(BIN)/python surprise.py --checkpoint $(TOY)/step*.pt --scenes $(FEW) $(NO_TABLE)
 	$(BIN)/python -m extras.figures --emergence $(TOY)/toy-scenes$(FEW)[.-]*jsonl --out $(TOY)
 animation:
 	$(BIN)/python -m extras.show --animate --checkpoint $(TOY) --out $(TOY)
@@ -57,7 +61,7 @@ noise-%: RUN = $(patsubst %-latent,%,$(TOY)-$*)
 noise-%:
 	$(TRAIN) --target $* $(if $(filter latent,$*),--keep-every $(KEEP_EVERY)) --out $(RUN)
 	for level in 0 0.5 1 1.5; do \
-		$(SURPRISE) --checkpoint $(RUN) --noise $$level --out $(RUN)/noise$$level.jsonl || exit; done
+		$(SURPRISE) --checkpoint $(RUN) --noise $$level --out $(RUN)/noise$$level.jsonl $(NO_TABLE) || exit; done
 
 study: $(VENV)/core  # the whole paper at toy scale, two runs at a time; stop it and resume at will
 	OMP_NUM_THREADS=1 $(MAKE) -j 2 -f extras/study.mk PYTHON=$(BIN)/python S=$(RUNS)/study \
