@@ -186,7 +186,7 @@ def play(net: model.VJEPA, decoder: Tensor, films: list[Any], title: str) -> Ite
             screen.set_data(video[time])
         if time >= CONTEXT:
             step = (time - CONTEXT) // TUBELET
-            heat.set(data=gaps[step], alpha=0.8 * abs(gaps[step]))
+            heat.set(data=gaps[step], alpha=0.65 * abs(gaps[step]))
             screens[3].set_data(expected[time - CONTEXT])
             for line, curve in zip(lines, curves):
                 line.set_data(range(CONTEXT, time + 1, TUBELET), curve[: step + 1])
