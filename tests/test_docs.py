@@ -1,5 +1,7 @@
 """The docs' Python examples run, from a clone and from the installed package."""
 
+import json
+import os
 import re
 import subprocess
 import sys
@@ -51,3 +53,21 @@ def test_every_link_within_the_docs_leads_somewhere():
                     re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
                 ]
                 assert anchor in anchors, f"{page.name}: {link}"
+
+
+@pytest.mark.slow
+def test_the_notebook_has_no_outputs_and_its_cells_run(tmp_path):
+    notebook = json.loads((ROOT / "docs/tour.ipynb").read_text(encoding="utf-8"))
+    cells = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
+    assert not any(cell["outputs"] for cell in cells)
+    first, *others = ("".join(cell["source"]) for cell in cells)
+    briefly = f"STEPS, SCENES, CLIPS, RUN = 3, 15, 40, {str(tmp_path)!r}"
+    done = subprocess.run(
+        [sys.executable, "-E", "-c", "\n".join([first, briefly, *others])],
+        cwd=ROOT / "docs",
+        env=os.environ | {"MPLBACKEND": "agg"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "trained: r = " in done.stdout and "by permutation" in done.stdout
