@@ -15,7 +15,7 @@ Stop it whenever you like: the same command resumes. Under torchrun the processe
 import argparse
 import hashlib
 import itertools
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -133,36 +133,13 @@ PROTOCOLS = {
     "episodes": Protocol(skip=1, window=8, contexts=(6,)),  # so that the curve has every step
     "own": Protocol(skip=None, window=16, contexts=SHORT, last_window=True),  # at the model's rate
 }
-FLAGS = ("skip", "window", "stride", "contexts", "resolution", "fps")  # these change a protocol
 
 
 def choose_protocol(kind: str, config: model.Config, **flags: Any) -> Protocol:
     """The protocol of a kind of test, at the model's size and rate, as the flags change it."""
     usual = PROTOCOLS[kind.partition("-")[0]]  # intphys-test is scored as intphys is
     usual = replace(usual, resolution=config.resolution, fps=config.fps)
-    # As plain numbers, which a scores file can hold.
-    flags = {flag: np.asarray(value).tolist() for flag, value in flags.items() if value is not None}
-    for flag, value in flags.items():
-        if np.min(value) <= 0:
-            raise BadInput(f"{flag} must be above 0, not {value}")
-    window = flags.get("window", usual.window)
-    scaled = [2 * max(1, context * window // usual.window // 2) for context in usual.contexts]
-    contexts = flags["contexts"] = tuple(np.unique(flags.get("contexts", scaled)).tolist())
-    protocol = replace(usual, **flags)
-
-    for flag, frames in [("--window", window), *(("--contexts", one) for one in contexts)]:
-        if frames % masks.TUBELET:
-            raise BadInput(
-                f"{flag} {frames} is odd, and a token spans 2 frames; use an even number"
-            )
-    if contexts[-1] >= window:
-        raise BadInput(
-            f"--contexts {contexts[-1]} leaves nothing of a window of {window} to predict; "
-            f"use {window - 2} at most, or a longer --window"
-        )
-    if protocol.resolution % config.patch:
-        raise BadInput(f"--resolution {protocol.resolution} must be a multiple of {config.patch}")
-    return replace(protocol, fps=None) if protocol.skip else protocol
+    return usual.changed(flags, config.patch)
 
 
 class Window(NamedTuple):
@@ -186,25 +163,104 @@ def sliding_windows(video: Video, protocol: Protocol) -> Iterator[Window]:
         yield Window(start, *zip(*recent))
 
 
-def window_at(video: Video, protocol: Protocol, number: int) -> Window:
+def window_at(video: Video, protocol: Protocol, number: int = 0) -> Window:
     """That window of a video, or its last."""
-    return deque(itertools.islice(sliding_windows(video, protocol), number + 1), maxlen=1)[0]
+    up_to_it = itertools.islice(sliding_windows(video, protocol), number + 1)
+    return deque(up_to_it, maxlen=1).pop()
+
+
+def clips_of(windows: Sequence[Window], device: torch.device) -> Tensor:
+    """(B, T, H, W, 3). Windows overlap, so each frame is sent to the device only once."""
+    sent = {}
+    frames = []
+    for window in windows:
+        for digest, frame in zip(window.digests, window.frames):
+            if digest not in sent:
+                sent[digest] = torch.from_numpy(frame).to(device)
+            frames.append(sent[digest])
+    return torch.stack(frames).unflatten(0, (len(windows), -1))
 
 
 # --------------------------------------------------------------------------------------------------
 # From videos to their curves
 
 Scorer = model.VJEPA | Callable[[Tensor, int], Any]  # a model, or a function like `copy_surprise`
+Trail = list[Any]  # a video's windows so far, without their frames, and last any BadInput
 
 
-def clips_of(windows: Sequence[Window], device: torch.device) -> Tensor:
-    """(B, T, H, W, 3). Windows overlap, so each frame is sent to the device only once."""
-    distinct: dict[bytes, np.ndarray] = {}
-    for window in windows:
-        distinct |= dict(zip(window.digests, window.frames))
-    sent = {digest: torch.from_numpy(frame).to(device) for digest, frame in distinct.items()}
-    frames = [sent[digest] for window in windows for digest in window.digests]
-    return torch.stack(frames).unflatten(0, (len(windows), -1))
+def score_videos(
+    scorer: Scorer,
+    videos: Sequence[Video],
+    protocol: Protocol,
+    device: torch.device,
+    show: Callable[[str], None] = lambda text: None,
+) -> list[Line | BadInput]:
+    """Each video's curves, or why it has none. A window that occurs twice is measured once."""
+    trails: dict[Video, Trail] = {video: [] for video in videos}
+    surprise_of = {}
+    # A thread decodes the next batch while this one is measured.
+    for batch in devices.prefetch(batches(trails, protocol, device)):
+        show(f"window at frame {batch[0].start}")
+        batch.sort(key=lambda window: window.digests)  # equal pasts become neighbours
+        errors = measure(scorer, clips_of(batch, device), protocol.contexts)
+        for window, by_context in zip(batch, errors.T.tolist()):
+            surprise_of[window.digests] = by_context
+
+    lines: list[Line | BadInput] = []
+    for trail in trails.values():
+        if isinstance(trail[-1], BadInput):
+            lines.append(trail[-1])
+            continue
+        curves = np.transpose([surprise_of[window.digests] for window in trail]).tolist()
+        line = {
+            "contexts": list(protocol.contexts),
+            "starts": [window.start for window in trail],
+            "spans": [[round(one.times[0], 3), round(one.times[-1], 3)] for one in trail],
+            "surprise": curves,
+        }
+        lines.append(summarised(line))
+    return lines
+
+
+def summarised(line: Line) -> Line:
+    average, highest = avg_and_max(line["surprise"])
+    return line | {"avg": average, "max": highest}
+
+
+def batches(
+    trails: dict[Video, Trail], protocol: Protocol, device: torch.device
+) -> Iterator[list[Window]]:
+    """The distinct windows of these videos. Every window, new or not, joins its video's trail."""
+    batch = []
+    known = set()
+    for _, scene in itertools.groupby(trails, key=lambda video: video.scene):
+        # The videos of a scene move on together, so that their equal pasts meet in one batch.
+        streams = [recorded(video, protocol, trails[video]) for video in scene]
+        for moment in itertools.zip_longest(*streams):
+            for window in moment:
+                if window and window.digests not in known:
+                    known.add(window.digests)
+                    batch.append(window)
+            if len(batch) >= batch_size(protocol, device):
+                yield batch
+                batch = []
+    if batch:
+        yield batch
+
+
+def recorded(video: Video, protocol: Protocol, trail: Trail) -> Iterator[Window]:
+    try:
+        for window in sliding_windows(video, protocol):
+            trail.append(window._replace(frames=()))
+            yield window
+    except BadInput as error:  # a broken video does not stop the others
+        trail.append(error)
+
+
+def batch_size(protocol: Protocol, device: torch.device) -> int:
+    """Enough windows to keep the device busy."""
+    tokens = protocol.window // masks.TUBELET * max(protocol.resolution // 16, 3) ** 2
+    return max(1, (32_768 if device.type == "cuda" else 2048) // tokens)
 
 
 @torch.no_grad()
@@ -216,75 +272,11 @@ def measure(scorer: Scorer, clips: Tensor, contexts: Sequence[int]) -> Tensor:
     rows = []
     for context in contexts:
         given = clips.to(torch.float32, copy=scorer is not copy_surprise)  # it may change its input
-        rows.append(torch.as_tensor(scorer(given, context)))
-        if rows[-1].shape != (len(clips),):
-            raise BadInput(
-                f"the surprise function gave the shape {tuple(rows[-1].shape)} for "
-                f"{cli.counted(len(clips), 'clip')}; it must give one number for each"
-            )
+        row = torch.as_tensor(scorer(given, context))
+        if row.shape != (len(clips),):
+            raise BadInput(f"the function must give one number for each clip, not {row.shape}")
+        rows.append(row)
     return torch.stack(rows)
-
-
-def batch_size(protocol: Protocol, device: torch.device) -> int:
-    """Enough windows to keep the device busy."""
-    tokens = protocol.window // masks.TUBELET * max(protocol.resolution // 16, 3) ** 2
-    return max(1, (32_768 if device.type == "cuda" else 2048) // tokens)
-
-
-def score_videos(
-    scorer: Scorer,
-    videos: Sequence[Video],
-    protocol: Protocol,
-    device: torch.device,
-    show: Callable[[str], None] = lambda text: None,
-) -> list[Line | BadInput]:
-    """Each video's curves, or why it has none. A window that occurs twice is measured once."""
-    seen: dict[Video, list[Window]] = defaultdict(list)  # without their frames
-    broken: dict[Video, BadInput] = {}
-
-    def windows_of(video: Video) -> Iterator[Window]:
-        try:
-            _ = video.checksum  # first, so that a file that is replaced meanwhile gets no credit
-            for window in sliding_windows(video, protocol):
-                seen[video].append(window._replace(frames=()))
-                yield window
-        except BadInput as error:
-            broken[video] = error
-
-    def batches() -> Iterator[list[Window]]:
-        # The videos of a scene move on together, so that their equal pasts meet in one batch.
-        batch, known = [], set()
-        for _, scene in itertools.groupby(videos, key=lambda video: video.scene):
-            for moment in itertools.zip_longest(*map(windows_of, scene)):
-                for window in filter(None, moment):
-                    if window.digests not in known:
-                        known.add(window.digests)
-                        batch.append(window)
-                if len(batch) >= batch_size(protocol, device):
-                    yield batch
-                    batch = []
-        yield from [batch] if batch else []
-
-    errors_of: dict[tuple[bytes, ...], list[float]] = {}
-    for batch in devices.prefetch(batches()):  # a thread decodes the next batch meanwhile
-        show(f"window at frame {batch[0].start}")
-        batch.sort(key=lambda window: window.digests)  # equal pasts become neighbours
-        errors = measure(scorer, clips_of(batch, device), protocol.contexts)
-        errors_of |= dict(zip([window.digests for window in batch], errors.T.tolist()))
-
-    def line(windows: list[Window]) -> Line:
-        curves = np.transpose([errors_of[window.digests] for window in windows]).tolist()
-        average, highest = avg_and_max(curves)
-        return {
-            "contexts": list(protocol.contexts),
-            "starts": [window.start for window in windows],
-            "spans": [[round(one.times[0], 3), round(one.times[-1], 3)] for one in windows],
-            "surprise": curves,
-            "avg": average,
-            "max": highest,
-        }
-
-    return [broken.get(video) or line(seen[video]) for video in videos]
 
 
 def video_surprise(net: model.VJEPA, video: Any, **flags: Any) -> Tensor:
@@ -302,9 +294,12 @@ def video_surprise(net: model.VJEPA, video: Any, **flags: Any) -> Tensor:
 def surprise_map(net: model.VJEPA, frames: Any, context: int, **flags: Any) -> Tensor:
     """When and where one window surprises: the errors of its future, as (time, rows, columns)."""
     protocol = choose_protocol("own", net.config, window=len(frames), contexts=context, **flags)
-    clip = clips_of([window_at(testsets.one_video(frames), protocol, 0)], net.device)
-    [errors] = token_errors(net, clip, [context])
-    side = protocol.resolution // net.config.patch
+    return error_map(net, window_at(testsets.one_video(frames), protocol), context)
+
+
+def error_map(net: model.VJEPA, window: Window, context: int) -> Tensor:
+    [errors] = token_errors(net, clips_of([window], net.device), [context])
+    side = len(window.frames[0]) // net.config.patch
     return errors.view(-1, side, side).cpu()
 
 
@@ -327,14 +322,16 @@ def evaluate(
     **flags: Any,
 ) -> list[Line]:
     """Score a V-JEPA, or any function like `copy_surprise`. docs/surprise.md has the keywords."""
-    test = TestSet(data, **{flag: flags.pop(flag) for flag in testsets.FLAGS if flag in flags})
+    test = TestSet(data, **flags)
     if isinstance(scorer, model.VJEPA):
-        config, name = scorer.config, name or scorer.config.name
-        device = devices.choose_device(device, small=config.is_toy)
+        config = scorer.config
+        name = name or config.name
         weights = weights or checkpoint.fingerprint(scorer)
-        # Never bfloat16 unasked: it would round away the difference between a pair's two videos.
-        dtype = dtype or (torch.float16 if device.type == "cuda" else None)
+        device = devices.choose_device(device, small=config.is_toy)
         scorer.to(device)
+        # Never bfloat16 unasked: it would round away the difference between a pair's two videos.
+        if not dtype and device.type == "cuda":
+            dtype = "float16"
     else:  # a function gets the paper's frames, and has no patches that they must divide into
         config = replace(model.SIZES["L"], patch=1)
         name = name or getattr(scorer, "__name__", type(scorer).__name__)
@@ -342,14 +339,16 @@ def evaluate(
     precision = getattr(torch, str(dtype or "float32").removeprefix("torch."))
     devices.join(device)
 
-    protocol = choose_protocol(test.kind, config, **flags)
+    protocol = choose_protocol(test.kind, config, **test.changes)
     videos = test.videos(protocol)
-    settings = {"weights": weights} if weights else {}  # a function is known by its scores alone
-    settings |= {"dtype": str(precision), **test.settings, **asdict(protocol)}
-    about = {"model": name, "step": step and int(step), "run": run, "settings": settings}
     if not quiet:
         count = cli.counted(len(videos), "video")
         devices.print_main(f"Scoring {count} with {name} on {device} in {precision}, into {out}")
+
+    # Every line says who was scored and how, so that no file ever mixes two of either.
+    settings = {"weights": weights} if weights else {}  # a function is known by its scores alone
+    settings |= {"dtype": str(precision), **test.settings, **asdict(protocol)}
+    about = {"model": name, "step": step and int(step), "run": run, "settings": settings}
 
     with (
         cli.out_of_memory("lower --resolution or --window"),
@@ -359,18 +358,22 @@ def evaluate(
         # Scores are resumed only by code that gives them: measure one finished window again.
         if file.witness:
             line = file.witness_line
-            peak = int(np.argmax(np.max(line["surprise"], axis=0)))
+            curves = np.array(line["surprise"])
+            peak = curves.max(axis=0).argmax()
             clip = clips_of([window_at(file.witness, protocol, peak)], device)
-            again = measure(scorer, clip, protocol.contexts)[:, 0].tolist()
-            file.confirm(np.array(line["surprise"])[:, peak], again, torch.finfo(precision).eps)
+            again = measure(scorer, clip, protocol.contexts)[:, 0]
+            file.confirm(curves[:, peak], again.tolist(), torch.finfo(precision).eps)
             if "avg" in line:
-                file.confirm([line["avg"], line["max"]], avg_and_max(line["surprise"]))
+                file.confirm([line["avg"], line["max"]], avg_and_max(curves))
 
-        for some in file.todo(together=batch_size(protocol, device)):
-            file.append(some, score_videos(scorer, some, protocol, device, file.show))
+        # The loop over scenes. Small ones go several at a time.
+        for scenes in file.todo(together=batch_size(protocol, device)):
+            results = score_videos(scorer, scenes, protocol, device, file.show)
+            file.append(scenes, results)
+
         lines = file.lines()
         if devices.IS_MAIN and not quiet:
-            report(lines, Path(out), scorer, videos, protocol)
+            report(lines, file.out, scorer, videos, protocol)
     return lines
 
 
@@ -384,65 +387,49 @@ def report(
     lines: list[Line], out: Path, scorer: Any, videos: Sequence[Video], protocol: Protocol
 ) -> None:
     """The tables, and figures of what is the user's own."""
-    own = summarise(lines, out)[:SHOWN]
+    listed = summarise(lines, out)[:SHOWN]
     folder = files.beside(out, ".figures")
-    for some in own:
-        draw(some, folder, some[0].get("pair", some[0]["video"]), scorer, videos, protocol)
-    if own:
-        print(f"Drew {cli.counted(len(own), 'figure')} in {folder}")
+    for some in listed:
+        name = some[0].get("pair", some[0]["video"])
+        draw(some, folder, name, scorer, videos, protocol)
+    if listed:
+        print(f"Drew {cli.counted(len(listed), 'figure')} in {folder}")
 
 
 def summarise(lines: list[Line], out: Path) -> list[Sequence[Line]]:
     """Print the tables. Gives the pairs and the lone videos that have a row of their own."""
-    listed: list[Sequence[Line]] = []
+    lines = [summarised(line) for line in lines]  # older files have no Avg and Max
     alone = [line for line in lines if "pair" not in line]
+    listed: list[Sequence[Line]] = []
+
     if len(alone) < len(lines):
         pairs = scores.pair_up(lines, out)
-        averages = np.array([[avg_and_max(line["surprise"])[0] for line in pair] for pair in pairs])
         if "dataset" not in lines[0]:
             listed += pairs[:SHOWN] if "quadruplet" in lines[0] else pairs
-            rows = []
-            for pair, both in zip(listed, averages):
-                cut = [f"{one['video']} lost {one['cut']} frames" for one in pair if "cut" in one]
-                rows.append(
-                    [pair[0]["pair"], *map("{:.4f}".format, both), verdict(pair), "".join(cut)]
-                )
-            print(tables.table(["pair", "Avg, possible", "Avg, impossible", "verdict", ""], rows))
+            tables.own_pairs(listed, map(verdict, listed))
 
         # Pairs come in groups, such as IntPhys's blocks. As in the paper's code, each row of the
         # table is the plain mean of its groups' accuracies.
+        averages = np.array(
+            [[possible["avg"], impossible["avg"]] for possible, impossible in pairs]
+        )
         accuracy = {}
         for row, groups in scores.subsets(pairs).items():
-            accuracy[row] = float(np.mean([pair_accuracy(*averages[group].T) for group in groups]))
+            by_group = [pair_accuracy(*averages[group].T) for group in groups]
+            accuracy[row] = float(np.mean(by_group))
         tables.accuracies(pairs, accuracy)
         print(f"For intervals, tests and a figure: {cli.command('stats')} {out}")
 
-    summaries = [avg_and_max(line["surprise"]) for line in alone]
-    if alone and "whole" in alone[0]:  # only IntPhys's leaderboard has their labels
-        # Avg is best for its relative error, and Max for its absolute error.
-        for values, ending in zip(np.transpose(summaries), [".zip", "-max.zip"]):
-            benchmarks.write_submission(alone, values, files.beside(out, ending))
-        part = "a part of the set" if len(alone) < 2 * alone[0]["whole"] else "the whole set"
-        print(f"Wrote two zips for the leaderboard beside {out}, of {part}")
+    if alone and "whole" in alone[0]:  # IntPhys's test set, whose labels are secret
+        benchmarks.write_submissions(alone, out)
     elif alone:
-        rows = []
-        for line, both in zip(alone, summaries):
-            begin, end = line["spans"][np.min(line["surprise"], axis=0).argmax()]
-            peak = (
-                f"{begin:.1f} to {end:.1f} s" if type(end) is float else f"frames {begin} to {end}"
-            )
-            rows.append([line["video"], *map("{:.4f}".format, both), peak])
-            listed.append([line])
-        print(tables.table(["video", "Avg", "Max", "peak window"], rows))
-        print(
-            "Surprise measures how hard a video is to predict, and cannot rank different videos; "
-            "to test a model on this footage, add --splice."
-        )
+        tables.lone_videos(alone)
+        listed += [[line] for line in alone]
     return listed
 
 
 def verdict(pair: Sequence[Line]) -> str:
-    possible, impossible = (avg_and_max(line["surprise"])[0] for line in pair)
+    possible, impossible = (line["avg"] for line in pair)
     if impossible == possible:
         return "a tie"
     return "right" if impossible > possible else "wrong"
@@ -457,23 +444,25 @@ def draw(
     protocol: Protocol,
 ) -> Path:
     """The figure of a lone video or of a pair, from their lines."""
-    videos = [video for line in lines for video in videos if video.label["video"] == line["video"]]
+    names = [line["video"] for line in lines]
+    videos = [video for video in videos if video.label["video"] in names]  # the possible one first
     end = lines[0]["spans"][-1][1]
-    strips = [video.stills((np.arange(8) + 0.5) / 8 * end) for video in videos]
+    times = (np.arange(8) + 0.5) / 8 * end
+    strips = [video.stills(times) for video in videos]
     title = name if len(lines) == 1 else f"{name}: the model's verdict is {verdict(lines)}"
 
-    # A lone video's map is speckle, so a map is only ever the difference from a partner.
+    # A lone video's map is speckle, so a map is only ever the difference from a partner. We take
+    # the window and the context at which the two differ most.
     heat = None
     if len(lines) == 2 and isinstance(scorer, model.VJEPA):
         gaps = np.subtract(lines[1]["surprise"], lines[0]["surprise"])
-        row, column = np.argwhere(gaps == gaps.max())[0].tolist()
-        context, maps = protocol.contexts[row], []
-        for video in videos:
-            window = window_at(video, protocol, column)
-            frames = np.round(window.frames).astype(np.uint8)
-            maps.append(surprise_map(scorer, frames, context, resolution=protocol.resolution))
+        row, column = np.argwhere(gaps == gaps.max())[0]
+        context = protocol.contexts[row]
+        possible, impossible = (window_at(video, protocol, column) for video in videos)
+        gap = error_map(scorer, impossible, context) - error_map(scorer, possible, context)
         future = slice(context, None, masks.TUBELET)
-        heat = plots.Heat((maps[1] - maps[0]).numpy(), frames[future], window.times[future])
+        frames = np.array(impossible.frames[future], np.uint8)
+        heat = plots.Heat(gap.numpy(), frames, impossible.times[future])
 
     path = folder / f"{files.plain(name)[-100:]}-{files.digest(name, 4)}.png"
     plots.surprise(lines, strips, "seconds" if videos[0].file else "frame", title, path, heat)
@@ -486,78 +475,66 @@ def draw(
 
 def main() -> None:
     args = parse()
-    data, flags = cli.given(args, *testsets.FLAGS), cli.given(args, *FLAGS)
-    test = TestSet(**data)
+    flags = cli.given(args, *testsets.FLAGS)
+    test = TestSet(**flags)
     if args.fps and (args.skip or test.kind != "own"):
         raise BadInput("--fps samples your own video files by their clock, in place of --skip")
-
     if args.copy:  # copying is less work than decoding, so it leaves half of the cores to that
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))
 
     for path in args.checkpoint:
-        config, folder, words = model.SIZES["toy" if test.is_toy else "L"], Path("runs/copy"), []
-        if path or not args.copy or checkpoint.candidates(test.is_toy):  # copying needs no model
+        if path or not args.copy or checkpoint.candidates(test.is_toy):
             saved = checkpoint.find(path, test.is_toy)
             devices.print_main(str(saved))
             with checkpoint.strictly(saved.path):
                 config = model.Config(**saved.config)
             folder, words = saved.path.parent, saved.words
+        else:  # copying needs no model
+            config = model.SIZES["toy" if test.is_toy else "L"]
+            folder, words = Path("runs/copy"), []
 
+        # Who is scored: one of the baselines, or the model itself.
         scorer: Scorer
         about: dict[str, Any]
         if args.copy:  # it sees the frames that the model would see
-            scorer, about = copy_surprise, {"name": "copy", "weights": "copy"}
-            about |= {"resolution": config.resolution, "fps": config.fps}
+            scorer = copy_surprise
+            about = dict(name="copy", weights="copy", resolution=config.resolution, fps=config.fps)
             words.append("copy")
         elif args.untrained is not None:
-            scorer, about = untrained(config, args.untrained), {"name": "untrained"}
+            scorer = untrained(config, args.untrained)
+            about = dict(name="untrained")
             words.append(f"untrained{args.untrained}")
         elif args.copy_latents:
             if config.target != "latent":
                 raise BadInput(f"{saved.path}: predicts pixels, so its baseline is --copy")
-            scorer, about = model.load(saved.path), {"name": "copy-latents"}
+            scorer = model.load(saved.path)
             scorer.add_module("predictor", CopyLatents())
+            about = dict(name="copy-latents")
             words.append("copy-latents")
         else:
-            scorer, about = model.load(saved.path), {"name": saved.name, **saved.origin}
+            scorer = model.load(saved.path)
+            about = dict(name=saved.name, **saved.origin)
 
-        out = args.out or folder / test.file_name(*words, args.dtype, **flags)
-        evaluate(scorer, out=out, device=args.device, dtype=args.dtype, **about | data | flags)
-
-
-def add_flags(parser: cli.Parser, windows: bool = True) -> None:
-    """Those of the data and the protocol, which other models' commands take too."""
-    names = ", ".join([*testsets.TOYS, *benchmarks.BENCHMARKS])
-    add, count = parser.add_argument, cli.whole(1)
-    add("--data", nargs="+", default=["toy"], help=f"{names}; or your own videos, or pairs")
-    add("--splice", action="store_true", help="make impossible videos by splicing your own")
-    add("--root", type=Path, help="where the benchmark lies (default: downloads/NAME)")
-    add("--scenes", type=count, help="score only this many (default: all, or 100 splices)")
-    add("--noise", type=float, help="the toy test's camera noise, 0 to 3 (default: 0.5)")
-    add = parser.add_argument_group("the protocol (default: the paper's)").add_argument
-    add("--skip", type=count, help="keep every SKIP-th frame")
-    add("--fps", type=cli.positive, help="frames a second of your own files (default: the model's)")
-    add("--resolution", type=cli.whole(1, 1024), help="default: the model's")
-    if windows:
-        add("--window", type=cli.whole(4, 256), help="kept frames that the model takes in at once")
-        add("--stride", type=count, help="kept frames from one window to the next")
-        add("--contexts", type=count, nargs="+", help="lengths of context to try, in kept frames")
+        out = args.out or folder / test.file_name(*words, args.dtype)
+        evaluate(scorer, out=out, device=args.device, dtype=args.dtype, **about | flags)
 
 
 def parse() -> argparse.Namespace:
     parser = cli.Parser(__doc__)
-    add_flags(parser)
+    testsets.add_flags(parser)
+    devices.add_device_flag(parser)
     add = parser.add_argument
     usual = "runs/toy for the toy test, and otherwise the only full-size model in runs/"
     add("--checkpoint", type=Path, nargs="+", default=[None], help=f"default: {usual}")
     add("--out", type=Path, help="the scores file (default: beside the checkpoint)")
     dtypes = ["float32", "float16", "bfloat16"]
     add("--dtype", choices=dtypes, help="default: float32, or float16 on CUDA")
-    devices.add_device_flag(parser)
+
     add = parser.add_argument_group("the baselines").add_mutually_exclusive_group().add_argument
     add("--untrained", type=cli.whole(0), metavar="SEED", help="the same model with fresh weights")
     add("--copy", action="store_true", help="no model: repeat the last context frame")
     add("--copy-latents", action="store_true", help="no predictor: repeat the last representation")
+
     args = parser.parse_args()
     if args.out and len(args.checkpoint) > 1:
         parser.error("each checkpoint gets a scores file beside it, so leave out --out")

@@ -37,7 +37,7 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
 def mapped(path: Path) -> Checkpoint:
     """Any file of tensors. They are read only when they are used, so they follow the file."""
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
     except pickle.UnpicklingError as error:
         raise BadInput(
             f"{path}: holds objects besides tensors, which could run code if they were read; "
@@ -45,26 +45,18 @@ def mapped(path: Path) -> Checkpoint:
         ) from error
     except Exception as error:  # a damaged file can raise nearly anything
         raise BadInput(f"{path}: cut short, or not a checkpoint; get a new copy") from error
-    if not isinstance(checkpoint, dict):
-        raise BadInput(f"{path}: holds no dictionary of weights; get a new copy")
-    return checkpoint
 
 
 def read(path: Path, keys: Sequence[str] | None = None) -> Checkpoint:
     """A checkpoint, or these keys of it, copied so that nothing done to the file can change it."""
-    before = version(path)
-    wanted = {key: value for key, value in mapped(path).items() if keys is None or key in keys}
-    copied = copy.deepcopy(wanted)
-    if version(path) != before:
-        raise BadInput(f"{path}: changed while it was being read; try again")
-    return copied
-
-
-def version(path: Path) -> tuple[int, int]:
     if not path.is_file():
         raise BadInput(f"{path}: no such checkpoint; {HOW_TO_GET_ONE}")
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
+    written = os.path.getmtime(path)
+    wanted = {key: value for key, value in mapped(path).items() if keys is None or key in keys}
+    copied = copy.deepcopy(wanted)
+    if os.path.getmtime(path) != written:
+        raise BadInput(f"{path}: changed while it was being read; try again")
+    return copied
 
 
 def read_vjepa(path: Path, keys: Sequence[str]) -> Checkpoint:
@@ -193,14 +185,10 @@ def summary(path: Path) -> Summary:
 
     story = "released weights"
     if settings:
-        log = path.with_name("log.jsonl")
-        if "collapsed" not in saved and log.exists():  # only the log tells, in version 0.1's runs
-            saved["collapsed"] = b"true" in log.read_bytes().strip().rpartition(b"\n")[2]
         story = f"step {step} of {settings['steps']}, trained on {settings['data']}{remarks(saved)}"
     name = (path.parent if is_a_runs_own else path).as_posix()
     origin = {key: saved[key] for key in ("step", "run") if saved.get(key)}
-    with strictly(path):
-        return Summary(path, saved["config"], name, words, origin, story)
+    return Summary(path, saved["config"], name, words, origin, story)
 
 
 def candidates(toy: bool) -> list[Summary]:

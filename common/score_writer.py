@@ -3,11 +3,9 @@
 import itertools
 import json
 import os
-import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,45 +24,39 @@ ADVICE = "delete it to score anew, or use another --out"
 def opened(
     out: Path, videos: Sequence[Video], about: Line, quiet: bool = False
 ) -> Iterator["Writer"]:
-    """`about` is how every line ends: the model's name, and the settings, which never mix.
-
-    A video that could not be scored is named at the end, and is then an error.
-    """
+    """Hold the file while it is filled. Videos that could not be scored are an error at the end."""
     with files.locked(out, needed=devices.IS_MAIN):
+        writer = Writer(out, videos, about, quiet or not devices.IS_MAIN)
+        with writer.bar:
+            yield writer
+    writer.tell_failures()
+
+
+class Writer:
+    """`about` is how every line ends: the model's name, and the settings, which never mix."""
+
+    def __init__(self, out: Path, videos: Sequence[Video], about: Line, quiet: bool) -> None:
+        self.out = out
+        self.videos = videos
+        self.failures: list[BadInput] = []
         about = {key: value for key, value in about.items() if value is not None}
         about = json.loads(json.dumps(about))  # as it will read back: tuples become lists
-        lines = finished(out, videos, about["settings"]) if devices.IS_MAIN else {}
-        hidden = quiet or not devices.IS_MAIN
-        if lines and not hidden:
-            print(f"{out} has {len(lines):,} of them already", flush=True)
-        bar = tqdm(initial=len(lines), total=len(videos), unit="video", miniters=0, disable=hidden)
-        with bar:
-            writer = Writer(out, videos, about, devices.from_main(lines), bar)
-            yield writer
-    if writer.failures:
-        for failure in writer.failures[:-1] if devices.IS_MAIN else []:
-            print(f"error: {failure}", file=sys.stderr)
-        devices.fail_together(writer.failures[-1])
 
-
-@dataclass
-class Writer:
-    out: Path
-    videos: Sequence[Video]
-    about: Line
-    done: dict[str, Line]
-    bar: Any
-
-    def __post_init__(self) -> None:
-        self.failures: list[BadInput] = []
-        # A finished video, which the stage measures again to prove that its code gave the file.
-        self.witness_line = first = next(iter(self.done.values()), self.about)
-        self.witness = next(
-            (v for v in self.videos if v.label["video"] == first.get("video")), None
+        done = finished(out, videos, about["settings"]) if devices.IS_MAIN else {}
+        self.done = done = devices.from_main(done)
+        if done and not quiet:
+            print(f"{out} has {len(done):,} of them already", flush=True)
+        self.bar = tqdm(
+            initial=len(done), total=len(videos), unit="video", miniters=0, disable=quiet
         )
+
+        # A finished video, which the stage measures again to prove that its code gave the file.
+        self.witness = next((one for one in videos if one.label["video"] in done), None)
+        self.witness_line = first = done[self.witness.label["video"]] if self.witness else about
         # New lines keep the name and the settings that the file began with.
-        self.about["model"] = first.get("model")
-        self.about["settings"] |= first["settings"]
+        about["model"] = first.get("model")
+        about["settings"] |= first["settings"]
+        self.about = about
 
     def confirm(self, then: Any, now: Any, rounding: float = 0.0) -> None:
         """Go on only if the witness's numbers are the same, within the precision's rounding."""
@@ -94,18 +86,17 @@ class Writer:
 
     def append(self, videos: Sequence[Video], results: Sequence[Line | BadInput]) -> None:
         """End a turn. A pair that fails stops the run, since accuracy on the rest would mislead."""
-        lines, failed = [], {}
+        lines = []
+        failed = {}
         for one, result in zip(videos, results):
             if isinstance(result, BadInput):
                 failed[one.scene] = result
-            elif not np.isfinite(result["surprise"]).all():
-                advice = "try float32, or other weights"
-                failed[one.scene] = BadInput(
-                    f"{one}: its surprise is not a finite number; {advice}"
-                )
-            else:
-                line = {"format": scores.FORMAT} | one.label | result | {"checksum": one.checksum}
+            elif np.isfinite(result["surprise"]).all():
+                line = {"format": scores.FORMAT, **one.label, **result, "checksum": one.checksum}
                 lines.append((one.scene, line | self.about))
+            else:
+                cause = "its surprise is not a finite number; try float32, or other weights"
+                failed[one.scene] = BadInput(f"{one}: {cause}")
         whole = [line for scene, line in lines if scene not in failed]
 
         for their_lines, their_failures in devices.gather((whole, list(failed.values()))):
@@ -115,8 +106,12 @@ class Writer:
             self.done |= {line["video"]: line for line in their_lines}
             self.failures += their_failures
             self.bar.update(len(their_lines) + len(their_failures))
-        if self.failures and "pair" in self.videos[0].label:
-            devices.fail_together(self.failures[0])
+        if "pair" in self.videos[0].label:
+            self.tell_failures()
+
+    def tell_failures(self) -> None:
+        if self.failures:
+            devices.fail_together(BadInput("\nerror: ".join(map(str, self.failures))))
 
     def lines(self) -> list[Line]:
         """All the finished ones, in the order of the videos. It ends the bar."""
@@ -143,12 +138,13 @@ def finished(out: Path, videos: Sequence[Video], settings: dict[str, Any]) -> di
         there = {"dtype": "torch.float32", "last_window": False} | line.get("settings", {})
         if changed := files.differences(there, settings):
             raise BadInput(f"{out}: was scored differently ({changed}); {ADVICE}")
-    if others := lines.keys() - {one.label["video"] for one in videos}:
-        raise BadInput(f"{out}: holds {min(others)}, which is not among these videos; {ADVICE}")
-    for one in videos:
-        if one.label["video"] in lines:
-            now = {key: one.label.get(key) for key in ("pair", "possible", "group", "cut")}
-            if files.differences(lines[one.label["video"]], now | {"checksum": one.checksum}):
-                raise BadInput(f"{one}: has changed since it was scored in {out}; {ADVICE}")
+    by_name = {one.label["video"]: one for one in videos}
+    for name, line in lines.items():
+        if name not in by_name:
+            raise BadInput(f"{out}: holds {name}, which is not among these videos; {ADVICE}")
+        one = by_name[name]
+        now = {key: one.label.get(key) for key in ("pair", "possible", "group", "cut")}
+        if files.differences(line, now | {"checksum": one.checksum}):
+            raise BadInput(f"{one}: has changed since it was scored in {out}; {ADVICE}")
     os.truncate(out, out.stat().st_size - len(rest))
     return lines

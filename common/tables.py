@@ -1,10 +1,13 @@
 """Finished numbers in, tables for a terminal out."""
 
 import textwrap
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from common import scores
-from common.scores import Files, Pair
+from common.scores import Files, Line, Pair
 
 Result = dict[str, Any]
 
@@ -82,6 +85,28 @@ def by_property(pairs: list[Pair], models: dict[str, dict[str, float]]) -> None:
                 cells.append(f"{accuracy[row[column]]:.1f}" if row.get(column) in accuracy else "")
     print(f"Pair accuracy on {scores.extent(pairs)}\n")
     print(table(header, body))
+
+
+def own_pairs(pairs: Iterable[Sequence[Line]], verdicts: Iterable[str]) -> None:
+    rows = []
+    for pair, verdict in zip(pairs, verdicts):
+        averages = [f"{line['avg']:.4f}" for line in pair]
+        cuts = [f"{line['video']} lost {line['cut']} frames" for line in pair if "cut" in line]
+        rows.append([pair[0]["pair"], *averages, verdict, "".join(cuts)])
+    print(table(["pair", "Avg, possible", "Avg, impossible", "verdict", ""], rows))
+
+
+def lone_videos(lines: list[Line]) -> None:
+    rows = []
+    for line in lines:
+        begin, end = line["spans"][np.min(line["surprise"], axis=0).argmax()]
+        peak = f"{begin:.1f} to {end:.1f} s" if type(end) is float else f"frames {begin} to {end}"
+        rows.append([line["video"], f"{line['avg']:.4f}", f"{line['max']:.4f}", peak])
+    print(table(["video", "Avg", "Max", "peak window"], rows))
+    print(
+        "Surprise measures how hard a video is to predict, and cannot rank different videos; "
+        "to test a model on this footage, add --splice."
+    )
 
 
 def accuracies(pairs: list[Pair], accuracy: dict[str, float]) -> None:

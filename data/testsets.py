@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from tqdm import tqdm
 
-from common import devices, files
+from common import cli, devices, files
 from common.cli import BadInput
 from data import benchmarks, episodes, find, toy_events, video
 from data.benchmarks import BENCHMARKS, Label, labelled
@@ -37,6 +38,29 @@ class Protocol:
     resolution: int = 224
     fps: float | None = None
     last_window: bool = False  # add one that ends on the last frame, if the stride misses that
+
+    def changed(self, flags: dict[str, Any], patch: int) -> "Protocol":
+        """As the user's flags change it, for a model with patches of this size."""
+        # As plain numbers, which a scores file can hold.
+        flags = {key: np.array(value).tolist() for key, value in flags.items() if value is not None}
+        for flag, value in flags.items():
+            if np.min(value) <= 0:
+                raise BadInput(f"{flag} must be above 0, not {value}")
+
+        window = flags.get("window", self.window)
+        scaled = [2 * max(1, context * window // self.window // 2) for context in self.contexts]
+        contexts = flags["contexts"] = tuple(np.unique(flags.get("contexts", scaled)).tolist())
+        if any(frames % 2 for frames in (window, *contexts)):
+            raise BadInput("a token spans 2 frames, so --window and --contexts must be even")
+        if contexts[-1] >= window:
+            raise BadInput(
+                f"--contexts {contexts[-1]} leaves nothing of --window {window} to predict"
+            )
+
+        protocol = replace(self, **flags)
+        if protocol.resolution % patch:
+            raise BadInput(f"--resolution must be a multiple of {patch}")
+        return replace(protocol, fps=None) if protocol.skip else protocol
 
 
 # --------------------------------------------------------------------------------------------------
@@ -87,6 +111,7 @@ class Video:
 
     def frames(self, protocol: Protocol) -> Iterator[Timed]:
         """The same, as far as its partner goes. There must be enough for a window."""
+        _ = self.checksum  # first, so that a file that is replaced meanwhile gets no credit
         count = 0
         for timed in itertools.islice(self.pictures(protocol), self.limit):
             count += 1
@@ -192,85 +217,107 @@ def read_images(paths: list[Path], side: int) -> Iterator[np.ndarray]:
 TOYS = {"toy": 1001, "toy-dev": 1002}
 TOY_SCENES = 50  # for each property and condition, so 100 pairs
 TOY_NOISE = 0.5  # the level at which results are reported
-FLAGS = ("data", "root", "scenes", "noise", "splice")
+NAMES = [*TOYS, *BENCHMARKS]
+FLAGS: tuple[str, ...] = ("data", "root", "scenes", "noise", "splice")
+FLAGS += ("skip", "window", "stride", "contexts", "resolution", "fps")  # these change a protocol
 
 
-@dataclass
+def add_flags(parser: cli.Parser, windows: bool = True) -> None:
+    """For every command that scores a test."""
+    names = ", ".join(NAMES)
+    add, count = parser.add_argument, cli.whole(1)
+    add("--data", nargs="+", default=["toy"], help=f"{names}; or your own videos, or pairs")
+    add("--splice", action="store_true", help="make impossible videos by splicing your own")
+    add("--root", type=Path, help="where the benchmark lies (default: downloads/NAME)")
+    add("--scenes", type=count, help="score only this many (default: all, or 100 splices)")
+    add("--noise", type=float, help="the toy test's camera noise, 0 to 3 (default: 0.5)")
+
+    add = parser.add_argument_group("the protocol (default: the paper's)").add_argument
+    add("--skip", type=count, help="keep every SKIP-th frame")
+    add("--fps", type=cli.positive, help="frames a second of your own files (default: the model's)")
+    add("--resolution", type=cli.whole(1, 1024), help="default: the model's")
+    if windows:
+        add("--window", type=cli.whole(4, 256), help="kept frames that the model takes in at once")
+        add("--stride", type=count, help="kept frames from one window to the next")
+        add("--contexts", type=count, nargs="+", help="lengths of context to try, in kept frames")
+
+
 class TestSet:
-    """The fields are flags of surprise.py."""
+    """What the FLAGS ask for. `data` is a name or a path, or a list of paths."""
 
-    data: Any = "toy"  # a name or a path, or a list of paths
-    root: str | os.PathLike[str] | None = None
-    scenes: int | None = None
-    noise: float | None = None
-    splice: bool = False
-
-    def __post_init__(self) -> None:
-        several = [self.data] if isinstance(self.data, str | os.PathLike) else self.data
-        self.words = [str(one) for one in several]
-        self.paths = [Path(word) for word in self.words]
+    def __init__(
+        self,
+        data: Any,
+        root: Path | str | None = None,
+        scenes: int | None = None,
+        noise: float | None = None,
+        splice: bool = False,
+        **changes: Any,  # to the protocol
+    ) -> None:
+        self.root, self.scenes, self.noise, self.splice = root, scenes, noise, splice
+        self.changes = changes
+        self.data = [data] if isinstance(data, str | os.PathLike) else data
+        self.paths = [Path(one) for one in self.data]
         # A built-in set's name is a string. A Path is always a file or a folder.
-        self.name = next((one for one in several if one in [*TOYS, *BENCHMARKS]), None)
+        self.name = next((one for one in self.data if one in NAMES), None)
         self.kind = self.name or ("episodes" if any(map(episodes.meant, self.paths)) else "own")
         self.is_toy = self.name in TOYS
-        self.noise_level = TOY_NOISE if self.noise is None else float(self.noise)
 
-        if self.kind != "own" and (len(self.paths) > 1 or self.splice):
+        self.settings: dict[str, Any] = {"data": self.name}  # what a scores file records of it
+        if self.is_toy:
+            self.settings["noise"] = TOY_NOISE if noise is None else float(noise)
+
+        if self.kind != "own" and (len(self.paths) > 1 or splice):
             raise BadInput(
                 f"{self.kind} is scored on its own, and with no --splice; "
                 f"for a folder of that name, use ./{self.kind}"
             )
-        if self.root and self.name not in BENCHMARKS:
+        if root and self.name not in BENCHMARKS:
             raise BadInput("--root says where a benchmark lies; pass your own videos to --data")
-        if self.noise is not None and not (self.is_toy and 0 <= self.noise <= 3):
+        if noise is not None and not (self.is_toy and 0 <= noise <= 3):
             raise BadInput("--noise is for the toy test alone, and runs from 0 to 3")
-        if self.scenes is not None and self.scenes < 1:
-            raise BadInput(f"scenes must be 1 or more, not {self.scenes}")
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """What a scores file records of the data."""
-        return {"data": self.name} | ({"noise": self.noise_level} if self.is_toy else {})
+        if scenes is not None and scenes < 1:
+            raise BadInput("scenes must be 1 or more")
 
     def videos(self, protocol: Protocol) -> list[Video]:
         if self.kind == "episodes":
             shortest = protocol.window * (protocol.skip or 1)
             return episode_videos(self.paths[0], shortest, self.scenes)
         if self.kind in BENCHMARKS:
-            found = benchmark_videos(self.kind, Path(self.root) if self.root else None)
+            found = benchmark_videos(self.kind, self.root)
         elif self.is_toy:
-            found = list(toy_test(TOYS[self.kind], self.noise_level))
+            found = list(toy_test(TOYS[self.kind], self.settings["noise"]))
+        elif self.splice:
+            found = list(splices(own_videos(self.paths), protocol, self.scenes or 100))
         else:
             found = own_videos(self.paths)
-            if self.splice:
-                found = list(splices(found, protocol, self.scenes or 100))
-            else:
-                match_partners(found, protocol)
+            match_partners(found, protocol)
 
         # Each line says how many pairs the whole set has, so that a part is reported as a part.
         paired = [one for one in found if "pair" in one.label or self.name]
         whole = BENCHMARKS[self.kind].pairs if self.kind in BENCHMARKS else len(paired) // 2
         for one in paired:
-            one.label |= {"whole": whole} | ({"dataset": self.name} if self.name else {})
+            one.label["whole"] = whole
+            if self.name:
+                one.label["dataset"] = self.name
         return sample(found, self.scenes)
 
-    def file_name(self, *more: str | None, **flags: Any) -> str:
+    def file_name(self, *more: str | None) -> str:
         """The data, each flag that was set, and whatever else sets these scores apart."""
-        first = self.paths[0]
+        given = [str(one) for one in self.data]
         if self.name:
-            words = [self.kind]
-            words += [files.digest(str(Path(self.root).resolve()))] if self.root else []
+            words = [self.name, self.root and files.digest(str(Path(self.root).resolve()))]
         elif self.kind == "episodes":
-            words = [files.unique_stem(first, self.words, "")]
+            words = [files.unique_stem(self.paths[0], given, "")]
         else:  # a lone video may be edited and tried again; a collection is resumed as it grows
-            found = [name for path in self.paths if path.exists() for name in find.videos(path)]
-            content = one_video(found[0]).checksum if len(found) == 1 else None
-            words = [files.unique_stem(first, self.words, {"content": content})]
-        words += ["splice"] if self.splice else []
-        for flag, value in (flags | {"scenes": self.scenes, "noise": self.noise}).items():
+            found = own_videos(self.paths)
+            content = found[0].checksum if len(found) == 1 else None
+            words = [files.unique_stem(self.paths[0], given, {"content": content})]
+            words.append(self.splice and "splice")
+        for flag, value in dict(self.changes, scenes=self.scenes, noise=self.noise).items():
             if value is not None:
                 words.append(flag + "_".join(map(str, np.ravel(value))))
-        return "-".join([*words, *filter(None, more)]) + ".jsonl"
+        return "-".join(filter(None, [*words, *more])) + ".jsonl"
 
 
 def in_turn(lists: Iterable[Iterable[Any]], count: int | None) -> list[Any]:
@@ -299,7 +346,7 @@ def toy_test(seed: int, noise: float) -> Iterator[Video]:
                 yield Video(label, Film(bodies, noise, seed, name))
 
 
-def benchmark_videos(name: str, root: Path | None) -> list[Video]:
+def benchmark_videos(name: str, root: Path | str | None) -> list[Video]:
     # The main process does any downloading, and the others wait to find it done.
     entries = benchmarks.entries(name, root) if devices.IS_MAIN else []
     devices.gather(None)
@@ -311,19 +358,18 @@ def episode_videos(path: Path, shortest: int, count: int | None) -> list[Video]:
     """Some of a file's episodes. In a test they come in threes: untouched, and two perturbed."""
     found = episodes.listed(path, shortest)
     with episodes.opened(path) as file:
-        is_test = "perturbation" in file
-        kinds = [file["perturbation"][one.start] for one in sorted(found) if is_test]
-    if not is_test:
-        names = {f"{path.name}#{one.number}": one for one in sorted(found[: count or 100])}
-        return [Video({"video": name, "scene": name}, one) for name, one in names.items()]
-    if kinds != [0, 1, 2] * (len(kinds) // 3):
-        raise BadInput(f"{path}: its perturbations do not come in threes; record it again")
+        if "perturbation" not in file:
+            names = {f"{path.name}#{one.number}": one for one in sorted(found[: count or 100])}
+            return [Video({"video": name, "scene": name}, one) for name, one in names.items()]
+        found.sort()
+        trials = len(found) // 3
+        if [file["perturbation"][one.start] for one in found] != [0, 1, 2] * trials:
+            raise BadInput(f"{path}: its perturbations do not come in threes; record it again")
 
-    found.sort()
     made = []
-    for trial in range(len(found) // 3)[:count]:
-        untouched, visual, physical = found[3 * trial : 3 * trial + 3]
-        for group, perturbed in [("visual", visual), ("physical", physical)]:
+    for trial in range(trials)[:count]:
+        untouched, *others = found[3 * trial : 3 * trial + 3]
+        for group, perturbed in zip(["visual", "physical"], others):
             pair = f"{trial}/{group}"
             for name, one in [(f"{pair}/untouched", untouched), (pair, perturbed)]:
                 label = labelled(name, str(trial), pair, one is untouched, group, dataset=path.stem)
@@ -430,42 +476,49 @@ def splices(footage: list[Video], protocol: Protocol, count: int) -> Iterator[Vi
     window = protocol.window
     cut = 2 * (5 * window // 16)  # the first frame after the splice
 
-    def stretches(one: Video, side: int) -> Iterator[list[Timed]]:
-        pictures = one.pictures(replace(protocol, resolution=side))
-        small = ((time, picture.round().astype(np.uint8)) for time, picture in pictures)
-        while stretch := list(itertools.islice(small, 3 * window)):
-            yield stretch
-
     # Moments are chosen at one small size, so that every model gets the same ones.
-    rng, choices = np.random.default_rng(0), []
-    for one in footage:
-        for number, stretch in enumerate(stretches(one, 64)):
-            at_cut = [picture.mean(axis=-1) for _, picture in stretch[cut:]]
+    rng = np.random.default_rng(0)
+    choices = []
+    for index, one in enumerate(footage):
+        for number, (_, frames) in enumerate(stretches(one, replace(protocol, resolution=64))):
+            at_cut = [frame.mean(axis=-1) for frame in frames[cut:]]
             usable = []
-            for a, b in itertools.combinations(range(len(stretch) - window + 1), 2):
+            for a, b in itertools.combinations(range(len(frames) - window + 1), 2):
                 if b - a >= window and np.mean(abs(at_cut[a] - at_cut[b]) > 30) >= 0.02:
-                    usable.append((one, number, a, b))  # a fiftieth of the picture differs visibly
-            choices.append([usable[i] for i in rng.permutation(len(usable))])
-    chosen = in_turn([choices[i] for i in rng.permutation(len(choices))], count)
+                    usable.append((index, number, a, b))  # a fiftieth of it differs visibly
+            choices.append(rng.permutation(usable).tolist())
+    rng.shuffle(choices)
+
+    chosen: dict[int, Any] = defaultdict(lambda: defaultdict(list))
+    for index, number, *moments in sorted(in_turn(choices, count)):
+        chosen[index][number].append(moments)
     if not chosen:
         raise BadInput(
             f"{footage[0]}: has no two moments of {window} frames that differ visibly; "
             "use more footage, or a higher --fps"
         )
 
-    for one in (one for one in footage if any(choice[0] is one for choice in chosen)):
-        group = one.label["video"]
-        for number, stretch in enumerate(stretches(one, protocol.resolution)):
-            for a, b in sorted(choice[2:] for choice in chosen if choice[:2] == (one, number)):
-                A = [picture for _, picture in stretch[a : a + window]]
-                B = [picture for _, picture in stretch[b : b + window]]
-                name = f"{group}/{stretch[a][0]:.1f}+{stretch[b][0]:.1f}"
+    for index, by_stretch in chosen.items():
+        group = footage[index].label["video"]
+        for number, (times, frames) in enumerate(stretches(footage[index], protocol)):
+            scene = f"{group}/{number}"
+            for a, b in by_stretch[number]:
+                # A quadruplet is named by its two times, so they must tell its frames apart.
+                digits = 1 if np.diff(times).min() > 0.1 else 3
+                name = f"{group}/{times[a]:.{digits}f}+{times[b]:.{digits}f}"
+                A, B = frames[a : a + window], frames[b : b + window]
                 four = {"A": A, "AB": A[:cut] + B[cut:], "B": B, "BA": B[:cut] + A[cut:]}
-                for letters, frames in four.items():
+                for letters, spliced in four.items():
                     pair, possible = f"{name}/{letters[0]}", len(letters) == 1
-                    label = labelled(
-                        f"{name}/{letters}", f"{group}/{number}", pair, possible, group
-                    )
-                    made = Video(label | {"quadruplet": name}, frames)
-                    made.checksum = one.checksum
+                    label = labelled(f"{name}/{letters}", scene, pair, possible, group)
+                    made = Video(label | {"quadruplet": name}, spliced)
+                    made.checksum = footage[index].checksum
                     yield made
+
+
+def stretches(one: Video, protocol: Protocol) -> Iterator[tuple[Any, list[np.ndarray]]]:
+    """The times and the frames of three windows' length, then of the next three, and so on."""
+    pictures = iter(tqdm(one.pictures(protocol), str(one), unit="frame", delay=5, leave=False))
+    while stretch := list(itertools.islice(pictures, 3 * protocol.window)):
+        times, frames = zip(*stretch)
+        yield times, [frame.round().astype(np.uint8) for frame in frames]

@@ -181,10 +181,9 @@ def main() -> None:
     options = OPTIONS | cli.given(args, "model", "max_tokens")
 
     test = testsets.TestSet(**cli.given(args, *testsets.FLAGS))
-    flags = cli.given(args, *surprise.FLAGS)
-    out = args.out or Path("runs", re.sub(r"[^\w.-]+", "-", args.model), test.file_name(**flags))
+    out = args.out or Path("runs", re.sub(r"[^\w.-]+", "-", args.model), test.file_name())
     skips = GEMINI_SKIPS if "gemini" in args.model.lower() else QWEN_SKIPS
-    flags.setdefault("skip", skips.get(test.kind))
+    flags = {"skip": skips.get(test.kind)} | test.changes
     protocol = surprise.choose_protocol(test.kind, FRAMES, **flags)
     videos = test.videos(protocol)
     for video in videos:
@@ -228,7 +227,7 @@ def parse() -> argparse.Namespace:
     add("--seed", type=cli.whole(0), default=0, help="for the order of each pair's videos")
     add("--max-tokens", type=cli.whole(1), default=2048, help="the longest answer")
     add("--timeout", type=float, default=600, help="seconds to wait for one")
-    surprise.add_flags(parser, windows=False)
+    testsets.add_flags(parser, windows=False)
     args = parser.parse_args()
     if not args.url.startswith(("http://", "https://")):
         parser.error("--url must begin with http:// or https://")

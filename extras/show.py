@@ -51,8 +51,7 @@ def main() -> None:
     print(saved, flush=True)
     net = model.load(saved.path)
     net.to(devices.choose_device(args.device, small=net.config.is_toy))
-    flags = cli.given(args, *surprise.FLAGS)
-    protocol = surprise.choose_protocol(test.kind, net.config, **flags)
+    protocol = surprise.choose_protocol(test.kind, net.config, **test.changes)
     videos = test.videos(protocol)
     folder = args.out or saved.path.parent / "figures"
     all_toy = test.is_toy and net.config.is_toy
@@ -74,7 +73,7 @@ def main() -> None:
         lines.append(video.label | line)
 
     # The name has the flags in it, so that one figure does not replace another.
-    settings = test.file_name(*saved.words, **flags).removesuffix(".jsonl")
+    settings = test.file_name(*saved.words).removesuffix(".jsonl")
     name = f"{settings} {lines[0]['pair']}"
     path = surprise.draw(lines, folder, name, net, pair, protocol)
     print(f"The verdict is {surprise.verdict(lines)}. Wrote {path}")
@@ -220,7 +219,7 @@ def play(net: model.VJEPA, decoder: Tensor, films: list[Any], title: str) -> Ite
 
 def parse() -> argparse.Namespace:
     parser = cli.Parser(__doc__)
-    surprise.add_flags(parser)
+    testsets.add_flags(parser)
     add = parser.add_argument
     add("--pair", help="its name (default: the first)")
     add("--animate", action="store_true", help="draw three toy pairs, as surprise.gif")

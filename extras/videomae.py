@@ -55,16 +55,15 @@ def main() -> None:
     parser.add_argument("--model", required=True, help="a Hugging Face name, or such a folder")
     parser.add_argument("--out", type=Path, help="the scores file (default: in runs/MODEL)")
     devices.add_device_flag(parser)
-    surprise.add_flags(parser)
+    testsets.add_flags(parser)
     args = parser.parse_args()
     net = load(args.model)
     frames, resolution = net.config.num_frames, net.config.image_size
     if args.window not in (None, frames) or args.resolution not in (None, resolution):
         raise BadInput(f"{args.model}: takes only --window {frames} and --resolution {resolution}")
-    data = cli.given(args, *testsets.FLAGS)
-    flags = cli.given(args, *surprise.FLAGS)
-    test = testsets.TestSet(**data)
-    out = args.out or Path("runs", Path(args.model).resolve().name, test.file_name(**flags))
+    flags = cli.given(args, *testsets.FLAGS)
+    test = testsets.TestSet(**flags)
+    out = args.out or Path("runs", Path(args.model).resolve().name, test.file_name())
 
     usual: dict[str, Any] = {"window": frames, "resolution": resolution, "fps": 7.5}
     if test.name == "inflevel":  # its windows are half as long, so it skips twice as far (Table S3)
@@ -76,7 +75,7 @@ def main() -> None:
         name=args.model,
         weights=checkpoint.fingerprint(net),
         device=device,
-        **data | usual | flags,
+        **usual | flags,
     )
 
 

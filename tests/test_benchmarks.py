@@ -233,7 +233,7 @@ def test_either_root_works_and_strays_change_nothing(name, write):
 @pytest.mark.parametrize(
     "path, content, cause",
     [
-        ("2/scene/scene_050.png", None, "scene_050.png: is missing"),
+        ("2/scene/scene_050.png", None, "scene_050.png: not a readable"),
         ("2/scene/scene_091.png", "junk", "scene_091.png: not a readable"),
         ("3/status.json", None, "3/status.json: is missing"),
         ("3/status.json", "{", "3/status.json: has no header.is_possible"),
@@ -324,7 +324,7 @@ def test_labels_saved_by_a_spreadsheet(tiny, refusal):
         assert labels("intphys2") == clean
     for saved, cause in [
         (text.encode("utf-16"), "not CSV in UTF-8"),
-        (f"My labels\n{text}".encode(), "must name the column SceneIndex"),
+        (f"My labels\n{text}".encode(), "line 2: has no SceneIndex"),
         (text.replace("198_0,", "198,").encode(), "one possible and one impossible"),
         (text.replace("2_Impossible", "").encode(), "line 3: has no type"),
     ]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, finish, launch, processes, read_lines, save_tiny, write_lines
+from conftest import TINY, finish, launch, processes, read_lines, save_tiny, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from media import noise, write_images, write_video
@@ -152,9 +152,9 @@ def test_without_a_checkpoint_it_says_how_to_get_one(refusal):
 @pytest.mark.parametrize(
     "flags, cause",
     [
-        (["--contexts", 3], "--contexts 3 is odd"),
+        (["--contexts", 3], "--contexts must be even"),
         (["--contexts", 2, 16], "leaves nothing"),
-        (["--window", 15], "--window 15 is odd"),
+        (["--window", 15], "--window and --contexts must be even"),
         (["--resolution", 20], "multiple of 8"),
         (["--skip", 0], "--skip"),
         (["--skip", 2], "v: gives 9 frames, fewer than one window of 16"),
@@ -384,8 +384,8 @@ def test_one_bad_video_is_named_and_the_rest_are_scored(tiny, attempt):
         write_video(f"all/{i}.mp4", noise(16, seed=i), fps=5)
     write_video("all/1.mp4", noise(3))
     Path("all/20.mp4").write_text("junk")
-    failure, printed, errors = attempt("surprise.py", "--data", "all", "--out", "s.jsonl")
-    assert "all/1.mp4: gives 1 frames" in errors and "all/20.mp4: not a readable" in failure
+    failure, printed, _ = attempt("surprise.py", "--data", "all", "--out", "s.jsonl")
+    assert "all/1.mp4: gives 1 frames" in failure and "all/20.mp4: not a readable" in failure
     assert len(read_lines("s.jsonl")) == 38 and "all/39.mp4" in printed
 
 
@@ -415,17 +415,13 @@ def test_the_default_checkpoint_is_described_and_may_lie_behind_a_link(attempt, 
     assert "runs/cut/checkpoint.pt: cut short" in attempt(*score).failure
 
 
-def test_a_collapse_is_told_from_the_checkpoint_or_an_older_runs_log(command, monkeypatch):
+def test_a_collapse_is_told_from_the_checkpoint_alone(command, monkeypatch):
     score = ["surprise.py", "--data", write_images("v", noise(16)), "--checkpoint"]
     with monkeypatch.context() as patch:
         patch.setattr("train.sample_of", lambda targets: torch.ones(2, 12, 8))
         command("train.py", "--steps", 1, "--batch", 2)
     Path("runs/toy/log.jsonl").unlink()
     assert "HAD COLLAPSED" in command(*score, "runs/toy")
-    log = shutil.copytree(ROOT / "tests/frozen/finished", Path("old")) / "log.jsonl"
-    assert "COLLAPSED" not in command(*score, "old")
-    log.write_text(log.read_text().replace("false", "true"))
-    assert "HAD COLLAPSED" in command(*score, "old")
 
 
 def test_kept_weights_are_scored_together_and_each_file_has_its_step(command):
@@ -573,3 +569,9 @@ def test_copying_sees_through_splices_of_slow_footage_and_still_footage_is_refus
     assert re.search(r"overall .* 100\.0\n", printed) and len(read_lines("s.jsonl")) == 4
     assert "differ visibly" in refusal(*usual, write_images("still", [fading[0]] * 96))
     assert "with no --splice" in refusal(*usual, "toy")
+
+
+def test_splices_at_a_high_rate_have_names_of_their_own():
+    test = testsets.TestSet(write_video("v.mp4", noise(48), fps=30), splice=True)
+    videos = test.videos(Protocol(1, 16, (8,), resolution=16))
+    assert len({one.label["video"] for one in videos}) == len(videos) == 400
