@@ -364,8 +364,7 @@ def main() -> None:
     run, saved = checkpoint.resume(
         path, config, recipe, code, seed=args.seed, data=source.name, init=init
     )
-    clips.check_contents(source, saved.get("contents", []), run["skipped"])
-    run["contents"] = saved.get("contents") or clips.contents(source)
+    run["contents"] = clips.contents(source, saved.get("contents", []), run["skipped"])
     if run["step"] == recipe.steps:
         return devices.print_main("It was trained before, so there is nothing to do.")
 

@@ -21,7 +21,7 @@ def in_workers(
 ) -> Generator[Any, None, None]:
     """`function(key)` for each key, in order. With a `count` of 0, this process does the work.
 
-    Close the generator when you are done with it, which ends the workers.
+    Close the generator when you are done with it. That ends all that multiprocessing has started.
     """
     if count == 0:
         yield from map(function, keys)
@@ -38,11 +38,9 @@ def in_workers(
         collate_fn=copy.copy,  # leaves arrays as they are
         worker_init_fn=follow_parent,
     )
-    others = set(active_children())
-    workers = set()
     try:
         results: Any = iter(loader)
-        workers = set(active_children()) - others
+        workers = active_children()
         # A thread does the waiting, since a worker may die in the middle of a message.
         with ThreadPool(1) as thread:
             while True:
@@ -60,8 +58,7 @@ def in_workers(
                     raise result
                 yield result
     finally:
-        # After Ctrl-C only some may have started. Python would end them with SIGTERM, and wait.
-        for worker in workers or set(active_children()) - others:
+        for worker in active_children():  # Python would send SIGTERM, which they ignore, and wait
             worker.kill()
             worker.join()
         results = None  # left to the garbage collector, its pipes might be closed twice

@@ -15,14 +15,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from av.video.reformatter import VideoReformatter
 from numpy.random import Generator, default_rng
 from torch import Tensor
 from torch.utils.data import get_worker_info
 from tqdm import tqdm
 
 from common import devices
-from common.cli import BadInput, counted, one_line
+from common.cli import BadInput, counted, explained
 from common.workers import in_workers
 from data import episodes, find, toy, video
 
@@ -92,9 +91,9 @@ class Episodes:
 
     def clips(self, key: Key, rows: slice, skipped: Skipped) -> Tensor:
         _, step, _ = key
-        frames = self.shape.frames
-        drawn = self.pools.draw(step, frames, self.shape.group, default_rng([FILES, *key]))
-        return torch.stack([self.pools.held[one][at : at + frames] for one, at in drawn[rows]])
+        rng = default_rng([FILES, *key])
+        runs = self.pools.draw(step, self.shape.frames, self.shape.group, rng)
+        return self.pools.pixels(runs[rows])
 
 
 class Videos:
@@ -146,12 +145,9 @@ class Videos:
 
     def first_usable(self, rng: Generator, skipped: Skipped) -> Tensor:
         """A clip of a random file, or of another in its place if that is of no use."""
-        _, frames, resolution, fps = self.shape
         for path in map(self.path, rng.choice(self.count, min(self.count, TRIES), replace=False)):
             try:
-                return clip(
-                    path, frames, fps, resolution, self.frame_fraction, rng, self.held.get(path)
-                )
+                return clip(path, self.shape, self.frame_fraction, rng, self.held.get(path))
             except BadInput as error:
                 skipped[str(path)] = str(error)
         raise BadInput(f"no usable video among {len(skipped)} tried. For one, {skipped[str(path)]}")
@@ -180,11 +176,18 @@ def source(
     return Videos(shape, paths, video_fraction, frame_fraction)
 
 
-def contents(source: Source) -> list[int | None]:
-    """Checksums of a sample of the files, since two collections may have the very same names."""
+def contents(source: Source, before: list[int | None], skipped: list[str]) -> list[int | None]:
+    """Checksums of a sample of the files, since two collections may have the very same names.
+
+    A run resumes only if they are as `before`. A file that was unusable may have been replaced.
+    """
     if not isinstance(source, Videos):
         return []
-    return [glance(source.path(number)) for number in range(min(source.count, SAMPLED))]
+    paths = [source.path(number) for number in range(min(source.count, SAMPLED))]
+    for path, then in zip(paths, before):
+        if then and glance(path) not in (then, None) and str(path) not in skipped:
+            raise BadInput(f"{path}: is not the video that this run began with; use another --out")
+    return before or list(map(glance, paths))
 
 
 def glance(path: Path) -> int | None:
@@ -198,31 +201,22 @@ def glance(path: Path) -> int | None:
     return None
 
 
-def check_contents(source: Source, before: list[int | None], skipped: list[str]) -> None:
-    """Refuse to resume on other videos. One that was unusable before may have been replaced."""
-    for number, (then, now) in enumerate(zip(before, contents(source))):
-        path = source.path(number)  # type: ignore[union-attr]
-        if then and now and then != now and str(path) not in skipped:
-            raise BadInput(f"{path}: is not the video that this run began with; use another --out")
-
-
 # --------------------------------------------------------------------------------------------------
 # One clip from one video: a random moment, a random crop, and perhaps a mirror
 
 
 def clip(
     path: Path,
-    count: int,
-    fps: float,
-    resolution: int,
+    shape: Shape,
     frame_fraction: float,
     rng: Generator,
     held: list[video.Shown] | None = None,
 ) -> Tensor:
-    """`count` frames, as (T, H, W, 3) uint8, from within the middle `frame_fraction` of a video.
+    """A clip, as (T, H, W, 3) uint8, from within the middle `frame_fraction` of a video.
 
     A video that is shorter than the clip is padded with its last frame, as in the official loader.
     """
+    _, count, resolution, fps = shape
     place = rng.random()
 
     def start(length: float, needed: float = (count - 1) / fps + 2 * video.ROUNDING) -> float:
@@ -230,7 +224,6 @@ def clip(
         middle = max(frame_fraction * length, needed)
         return max(0, (length - middle) / 2 + place * (middle - needed))
 
-    scaler = VideoReformatter()
     with video.naming(path):
         if held:
             frames = video.pick(held, start(held[-1].until), fps, count)
@@ -245,7 +238,7 @@ def clip(
         else:
             frames = video.sample(path, start, fps, count)
         size, rows, columns = crop(*video.upright_size(frames[0]), resolution, rng)
-        cropped = [video.rgb(frame, scaler, size)[rows, columns] for frame in frames]
+        cropped = [video.rgb(frame, size)[rows, columns] for frame in frames]
     clip = torch.from_numpy(np.stack(cropped))
     return clip.flip(2) if rng.integers(2) else clip  # mirrored, half of the time
 
@@ -288,10 +281,7 @@ def split(batch: int, largest: int, group: int) -> list[Part]:
     processes = devices.WORLD_SIZE
     share, left = divmod(batch, processes)
     if left:
-        nearest = " or ".join(str(n * processes) for n in (share, share + 1) if n)
-        raise BadInput(
-            f"{processes} processes cannot share a batch of {batch}; use --batch {nearest}"
-        )
+        raise BadInput(f"--batch {batch} must be a multiple of the {processes} processes")
     size = max(n for n in range(1, min(largest, group) + 1) if math.gcd(share, group) % n == 0)
     firsts = range(devices.RANK * share, (devices.RANK + 1) * share, size)
     return [Part(first // group, slice(first % group, first % group + size)) for first in firsts]
@@ -302,13 +292,9 @@ def micro_batch(source: Source, item: tuple[Key, slice]) -> tuple[Tensor, Skippe
     skipped: Skipped = {}
     clips = source.clips(*item, skipped)
     if get_worker_info():
-        try:
+        advice = "a worker could not hand over its clips; lower --workers, or enlarge /dev/shm"
+        with explained("RuntimeError", advice):
             clips.share_memory_()  # left to the queue, a full /dev/shm would hang and not fail
-        except RuntimeError as error:
-            raise BadInput(
-                f"a worker could not hand over its clips ({one_line(error)}); "
-                "lower --workers, or give /dev/shm more room"
-            ) from error
     return clips, skipped
 
 
@@ -326,7 +312,7 @@ class Loader:
     def start(self, steps: range) -> None:
         count = self.workers
         # Load now, while a signal still stops the run at once.
-        if steps and self.source.load(steps.start):
+        if self.source.load(steps.start):
             count = 0  # the clips come from memory, and each worker would hold a copy
         elif count is None:  # on a CPU, toy clips are too cheap to be worth another process
             worthwhile = self.device.type != "cpu" or isinstance(self.source, Videos)

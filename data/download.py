@@ -1,12 +1,12 @@
 """Downloads that can be stopped and continued, and that only ever appear whole."""
 
 import gzip
-import hashlib
 import http.client
 import shutil
 import tarfile
 import zipfile
 import zlib
+from hashlib import file_digest
 from pathlib import Path
 from typing import NamedTuple
 from urllib.request import Request, urlopen
@@ -17,6 +17,7 @@ from common import files
 from common.cli import BadInput
 
 HOME = Path("downloads")
+DAMAGED = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError)
 
 
 class Source(NamedTuple):
@@ -34,13 +35,7 @@ def install(source: Source, root: Path) -> None:
         shutil.rmtree(staging, ignore_errors=True)
         try:
             unpack(archive, staging)
-        except (
-            tarfile.TarError,
-            zipfile.BadZipFile,
-            gzip.BadGzipFile,
-            zlib.error,
-            EOFError,
-        ) as error:
+        except DAMAGED as error:
             archive.unlink()
             raise BadInput(
                 f"{source.url}: a damaged or unsafe archive ({error}); try again"
@@ -71,10 +66,7 @@ def fetch(source: Source, path: Path) -> None:
         try:
             transfer(source.url, partial)
             with partial.open("rb") as file:
-                if (
-                    source.sha256
-                    and hashlib.file_digest(file, "sha256").hexdigest() != source.sha256
-                ):
+                if source.sha256 and file_digest(file, "sha256").hexdigest() != source.sha256:
                     raise ValueError("wrong checksum")
         except (OSError, http.client.HTTPException, ValueError) as error:
             # What we have is of no use if it is wrong, or longer than the whole (HTTP 416).
@@ -97,10 +89,8 @@ def transfer(url: str, partial: Path) -> None:
         have = have if reply.status == 206 else 0  # otherwise the server starts over
         file.truncate(have)
         size = reply.length and have + reply.length
-        amount = tqdm.format_sizeof(size, "B") if size else "size unknown"
-        print(f"Downloading {url} ({amount}) into {partial.parent}", flush=True)
-        with tqdm(initial=have, total=size, unit="B", unit_scale=True) as bar:
-            while chunk := reply.read(1 << 20):
-                bar.update(file.write(chunk))
+        print(f"Downloading {url} into {partial.parent}", flush=True)
+        with tqdm.wrapattr(file, "write", total=size, initial=have) as counted:
+            shutil.copyfileobj(reply, counted)
     if reply.length:  # the bytes that were still to come
-        raise ConnectionError(f"it broke off after {size - reply.length:,} of {size:,} bytes")
+        raise ConnectionError(f"it broke off with {reply.length:,} bytes to go")

@@ -23,7 +23,6 @@ from tqdm import tqdm
 from common.cli import BadInput, counted, one_line, optional
 
 CHUNK = 100  # frames that are compressed together
-LONGEST = 10_000  # steps in an episode
 # Training holds a set of up to WHOLE_BYTES in memory. Of a larger one it holds a pool at a time.
 WHOLE_BYTES = 8 * 10**9
 POOL_BYTES = 2**31
@@ -37,31 +36,27 @@ ENVIRONMENTS = {
     "pusht": {"action": 2, "state": 7},
     "tworoom": {"action": 2, "proprio": 2},
 }
-ALL = slice(None)
-# Each environment's quantities, as a column and a part of it.
+# Each environment's quantities, and their columns.
 QUANTITIES = {
     "cube": {
-        "joint position": ("proprio_joint_pos", ALL),
-        "joint velocity": ("proprio_joint_vel", ALL),
-        "effector position": ("proprio_effector_pos", ALL),
-        "effector yaw": ("proprio_effector_yaw", ALL),
-        "gripper": ("proprio_gripper_opening", ALL),
-        "block position": ("privileged_block_0_pos", ALL),
-        "block quaternion": ("privileged_block_0_quat", ALL),
-        "block yaw": ("privileged_block_0_yaw", ALL),
+        "joint position": "proprio_joint_pos",
+        "joint velocity": "proprio_joint_vel",
+        "effector position": "proprio_effector_pos",
+        "effector yaw": "proprio_effector_yaw",
+        "gripper": "proprio_gripper_opening",
+        "block position": "privileged_block_0_pos",
+        "block quaternion": "privileged_block_0_quat",
+        "block yaw": "privileged_block_0_yaw",
     },
     "reacher": {
-        "joint position": ("qpos", ALL),
-        "joint velocity": ("qvel", ALL),
-        "finger position": ("finger_pos", ALL),
+        "joint position": "qpos",
+        "joint velocity": "qvel",
+        "finger position": "finger_pos",
     },
-    "pusht": {
-        "agent position": ("state", slice(0, 2)),
-        "block position": ("state", slice(2, 4)),
-        "block angle": ("state", slice(4, 5)),
-    },
-    "tworoom": {"agent position": ("proprio", ALL)},
+    "tworoom": {"agent position": "proprio"},
 }
+# PushT's are all in one column, "state".
+PUSHT = {"agent position": [0, 1], "block position": [2, 3], "block angle": [4]}
 # These are angles that wrap round, so two very different numbers may give the same picture.
 ANGLES = {
     "cube": ["effector yaw", "block yaw"],
@@ -80,8 +75,9 @@ class Episode(NamedTuple):
         return f"{self.path}#{self.number}"
 
     def column(self, name: str) -> np.ndarray:
+        """(length, width)"""
         with opened(self.path) as file:
-            return file[name][self.start : self.start + self.length]
+            return file[name][self.start : self.start + self.length].reshape(self.length, -1)
 
     def chunks(self) -> Iterator[np.ndarray]:
         """The frames as they are stored, cut where the file's own chunks end."""
@@ -97,7 +93,7 @@ class Episode(NamedTuple):
 
     def actions(self) -> np.ndarray:
         """Action t leads from frame t to the next. The last leads nowhere, and is NaN or stale."""
-        actions = self.column("action").reshape(self.length, -1).astype(np.float32)
+        actions = self.column("action").astype(np.float32)
         actions[-1] = np.nan
         return actions
 
@@ -106,17 +102,12 @@ class Episode(NamedTuple):
 
         In a file of any other environment, each column of numbers is given under its own name.
         """
-        widths = columns(self.path)
-        world = recognised(widths)
-        own = {
-            # Beside the quantities, a file of latents has arrays of these three names.
-            f"column {key}" if key in ("z", "untrained", "episode") else key: (key, ALL)
-            for key in widths
-            if not BOOKKEEPING.fullmatch(key)
-        }
-        found = {}
-        for name, (key, part) in QUANTITIES.get(world, own).items():
-            found[name] = self.column(key).reshape(self.length, -1)[:, part]
+        world = environment(self.path)
+        if world == "pusht":
+            found = {name: self.column("state")[:, part] for name, part in PUSHT.items()}
+        else:
+            keys = QUANTITIES.get(world) or own_names(self.path)
+            found = {name: self.column(key) for name, key in keys.items()}
         for name in ANGLES.get(world, []):
             found[f"{name}, sin and cos"] = np.hstack([np.sin(found[name]), np.cos(found[name])])
         return found
@@ -144,15 +135,10 @@ def meant(path: Path) -> bool:
 def opened(path: Path) -> Iterator[Any]:
     if not path.exists():
         raise BadInput(f"{path}: no such file; check the path")
-    if path.is_dir():
+    if path.is_dir() or path.suffix in (".zst", ".gz", ".tar"):
         raise BadInput(
-            f"{path}: a folder, and Lance tables cannot be read here; "
-            "use the HDF5 release, or convert it with `swm convert -f hdf5`"
-        )
-    if path.suffix in (".zst", ".gz", ".tar"):
-        raise BadInput(
-            f"{path}: is still packed; "
-            "unpack it with `tar -xf`, `zstd -d` or `gunzip`, and pass the .h5 file"
+            f"{path}: not an HDF5 file; unpack an archive (`tar -xf`, `zstd -d`, `gunzip`), "
+            "or convert a Lance table (`swm convert -f hdf5`)"
         )
     optional("hdf5plugin", "episodes")  # teaches h5py to unpack Blosc
     try:
@@ -174,10 +160,6 @@ def listed(path: Path, shortest: int = 1) -> list[Episode]:
             raise BadInput(f"{path}: its pixels must be uint8, of shape (steps, height, width, 3)")
         if starts.shape != lengths.shape or ((starts < 0) | (starts + lengths > len(pixels))).any():
             raise BadInput(f"{path}: ep_offset and ep_len point outside its pixels; get a new copy")
-    if (lengths > LONGEST).any():
-        raise BadInput(
-            f"{path}: has an episode of over {LONGEST:,} steps; cut it into shorter ones"
-        )
     order = np.random.default_rng(0).permutation(len(starts)).tolist()
     found = [
         Episode(path, i, int(starts[i]), int(lengths[i])) for i in order if lengths[i] >= shortest
@@ -206,16 +188,23 @@ def columns(path: Path) -> dict[str, int]:
         }
 
 
-def recognised(widths: dict[str, int]) -> str:
-    """The environment that has these columns, or "" if it is none of the four."""
-    fitting = (world for world, marks in ENVIRONMENTS.items() if marks.items() <= widths.items())
-    return next(fitting, "")
-
-
 def environment(path: Path) -> str:
-    if world := recognised(columns(path)):
-        return world
-    raise BadInput(f"{path}: has the columns of none of {', '.join(ENVIRONMENTS)}")
+    """The environment that has this file's columns, or "" if it is none of the four."""
+    widths = columns(path).items()
+    return next((world for world, marks in ENVIRONMENTS.items() if marks.items() <= widths), "")
+
+
+def own_names(path: Path) -> dict[str, str]:
+    """Quantities and their columns, in a file of any other environment."""
+    return {
+        # Beside the quantities, a file of latents has arrays of these three names.
+        f"column {key}" if key in ("z", "untrained", "episode") else key: key
+        for key in columns(path)
+        if not BOOKKEEPING.fullmatch(key)
+    }
+
+
+Run = tuple[Episode, slice]  # some steps in a row
 
 
 class Pools:
@@ -238,11 +227,14 @@ class Pools:
                 self.held[episode] = episode.pixels(self.side)
         return pool
 
-    def draw(
-        self, step: int, span: int, count: int, rng: np.random.Generator
-    ) -> list[tuple[Episode, int]]:
-        """Random places where `span` steps fit, each as an episode and a step in it."""
+    def draw(self, step: int, span: int, count: int, rng: np.random.Generator) -> list[Run]:
+        """Random runs of `span` steps. Each that there is has the same chance."""
         pool = self.load(step)
         room = np.array([episode.length - span + 1 for episode in pool])
         chosen = rng.choice(len(pool), count, p=room / room.sum())
-        return [(pool[i], start) for i, start in zip(chosen, rng.integers(room[chosen]).tolist())]
+        starts = rng.integers(room[chosen])
+        return [(pool[i], slice(start, start + span)) for i, start in zip(chosen, starts)]
+
+    def pixels(self, runs: list[Run], skip: int = 1) -> Tensor:
+        """Every `skip`-th frame of the runs that were last drawn: (B, T, H, W, 3)."""
+        return torch.stack([self.held[episode][steps][::skip] for episode, steps in runs])

@@ -100,17 +100,13 @@ def sort_out(folder: str | Path, files: list[str]) -> tuple[list[str], list[str]
     if films or not patterns or re.fullmatch("thumb(nail)?s?", Path(folder).name, re.I):
         return sorted(films), []
 
-    advice = "give each video a folder of its own, with one number in each frame's name"
-    if len(patterns) > 1:
-        raise BadInput(
-            f"{folder}: holds several series of images ({', '.join(patterns)}); {advice}"
-        )
     frames = sorted(series[patterns[0]], key=natural)
     # The order is certain if just one number changes from name to name, and never repeats.
     counts = [len(set(part)) for part in zip(*map(natural, frames))]
-    if [count for count in counts if count > 1] != [len(frames)]:
+    if len(patterns) > 1 or [count for count in counts if count > 1] != [len(frames)]:
         raise BadInput(
-            f"{folder}: the order of its images ({patterns[0]}) is not certain; {advice}"
+            f"{folder}: its images ({', '.join(patterns)}) are not one series in a certain order; "
+            "give each video a folder of its own, with one number in each frame's name"
         )
     return [], frames
 
@@ -126,8 +122,7 @@ def animated(path: Path) -> bool:
 
 def images_in(folder: Path) -> tuple[str, ...]:
     """The names of a folder's frames, in order."""
-    _, _, files = next(os.walk(folder, onerror=unreadable))
-    _, frames = sort_out(folder, files)
+    _, frames = sort_out(folder, os.listdir(folder))
     return tuple(frames)
 
 
@@ -175,8 +170,8 @@ def listed(source: Path) -> list[str]:
 def best_cut(source: Path, lines: list[str]) -> tuple[str, slice]:
     """The way to cut the lines that gives the most videos that exist."""
     named = [set(cut(source, lines, *way)) for way in CUTS]
-    likenesses = {path: likeness(path) for path in set().union(*named)}
-    scores = [sum(map(likenesses.__getitem__, paths)) for paths in named]
+    look = functools.cache(likeness)  # many ways give the same paths
+    scores = [sum(map(look, paths)) for paths in named]
     best = scores.index(max(scores))
     if not scores[best]:
         raise BadInput(
@@ -195,7 +190,7 @@ def cut(
     folder = str(source.parent)
     for cells in csv.reader(lines, delimiter=separator, strict=strict):
         name = separator.join(cells[place] or cells).strip(",; \t")
-        if name:
+        if re.search(r"\w", name):  # not an empty row, nor a rule or a fence of Markdown
             yield os.path.join(folder, os.path.expanduser(name.replace("\\", "/")))
 
 

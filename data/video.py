@@ -8,12 +8,12 @@ import functools
 import math
 import os
 import statistics
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, dropwhile, islice, pairwise
 from pathlib import Path
+from threading import get_ident
 from typing import NamedTuple
 
 import av
@@ -51,10 +51,9 @@ def read(
     """A file's pictures and their times: `fps` a second, or every `skip`-th from frame `first`."""
     kept = islice(from_start(path), first, None, skip)
     timed = at_rate(kept, fps) if fps else ((one.since, one.frame) for one in kept)
-    scaler = VideoReformatter()
     with naming(path):
         for time, frame in timed:
-            yield time, rgb(frame, scaler)
+            yield time, rgb(frame)
 
 
 def count_frames(path: Path) -> int:
@@ -69,21 +68,19 @@ def length(path: Path) -> float:
 def still(path: Path, time: float) -> np.ndarray:
     """The picture on show at that time, with 240 pixels on its shorter side."""
     [frame] = sample(path, lambda length: time, fps=1, count=1)
-    with naming(path):
-        return scaled(frame, VideoReformatter(), 240)
+    return scaled(frame, 240)
 
 
 def shrunk(path: Path, shorter_side: int) -> Iterator[Shown]:
     """Every frame, upright and small enough to keep."""
-    scaler = VideoReformatter()
     with naming(path):
         for frame, since, until in from_start(path):
-            yield Shown(VideoFrame.from_ndarray(scaled(frame, scaler, shorter_side)), since, until)
+            yield Shown(VideoFrame.from_ndarray(scaled(frame, shorter_side)), since, until)
 
 
 def image(path: Path) -> np.ndarray:
     with naming(path):
-        return rgb(decoded_image(path), VideoReformatter())
+        return rgb(decoded_image(path))
 
 
 # --------------------------------------------------------------------------------------------------
@@ -169,6 +166,7 @@ def scan(file: InputContainer) -> tuple[list[float], float]:
 
 def decode(packets: Iterable[Packet]) -> Iterator[VideoFrame]:
     """The frames from the first key frame on. Any before it build on pictures that are missing."""
+    frame = None
     for packet in dropwhile(lambda packet: not packet.is_keyframe, packets):
         if packet.duration and not packet.size:  # a repeat, which a decoder takes for the end
             continue
@@ -177,6 +175,8 @@ def decode(packets: Iterable[Packet]) -> Iterator[VideoFrame]:
             if packet.is_corrupt or frame.is_corrupt:
                 raise ValueError(f"it is damaged at about {frame.time or 0:.1f} s")
             yield frame
+    if frame is None:
+        raise ValueError("it has no whole frame")
 
 
 def decoded_image(path: Path) -> VideoFrame:
@@ -185,9 +185,7 @@ def decoded_image(path: Path) -> VideoFrame:
         with suppress(av.FFmpegError, OSError, IndexError):
             return av.CodecContext.create("png", "r").decode(Packet(path.read_bytes()))[0]
     with opened(path) as file:
-        for frame in decode(file.demux(video=0)):
-            return frame
-        raise ValueError("it is empty")
+        return next(decode(file.demux(video=0)))
 
 
 def from_start(path: Path) -> Iterator[Shown]:
@@ -231,9 +229,7 @@ def clocked(stream: VideoStream, frames: Iterator[VideoFrame]) -> Iterator[Timed
 
 def showings(stream: VideoStream, timed: Iterator[Timed], end: float = 0) -> Iterator[Shown]:
     """A frame stays on the screen until the next one comes, and the last at least until `end`."""
-    since, frame = next(timed, (0, None))
-    if frame is None:
-        raise ValueError("it has no whole frame")
+    since, frame = next(timed)
     for until, following in timed:
         if not 0 <= until - since < LONGEST_FRAME:
             raise ValueError(f"its clock jumps from {since:.0f} s to {until:.0f} s")
@@ -324,9 +320,7 @@ def first_stamp(file: InputContainer) -> int:
     stamped_as_stored = container(file) == "avi" or packet.pts == packet.dts
     if stream.codec_context.has_b_frames and stamped_as_stored:
         raise ValueError("its timestamps are out of order")
-    for frame in decode(chain([packet], packets)):
-        return stamp_of(frame)
-    raise ValueError("it has no whole frame")
+    return stamp_of(next(decode(chain([packet], packets))))
 
 
 def stamp_of(item: VideoFrame | Packet) -> int:
@@ -358,24 +352,23 @@ def sparing(
 # Pictures
 
 
-def rgb(
-    frame: VideoFrame, scaler: VideoReformatter, size: tuple[int, int] | None = None
-) -> np.ndarray:
+def rgb(frame: VideoFrame, size: tuple[int, int] | None = None) -> np.ndarray:
     """A frame as (H, W, 3) uint8, as a player shows it. `size` is (H, W) once it is upright."""
     sideways, down, across = orientation(frame)
     if frame.color_trc in HDR:  # phones film in HDR, which looks washed out if it is taken for SDR
-        kind = frame.width, frame.height, frame.format.name, frame.color_trc
-        mapper, lock = tone_mapper(os.getpid(), *kind)
-        with lock:
-            frame = mapper.reformat(
-                frame, format="rgb24", dst_color_trc=BT709, dst_color_primaries=BT709, threads=1
-            )
+        # FFmpeg takes seconds to set this up, so each kind of frame has a scaler of its own.
+        mapper = scaler(get_ident(), frame.width, frame.height, frame.format.name, frame.color_trc)
+        frame = mapper.reformat(
+            frame, format="rgb24", dst_color_trc=BT709, dst_color_primaries=BT709, threads=1
+        )
 
     height, width = size or (None, None)
     if sideways:
         height, width = width, height
     method = "FAST_BILINEAR" if size else None  # no antialiasing, as in the paper's training
-    converted = scaler.reformat(frame, width, height, "rgb24", interpolation=method, threads=1)
+    converted = scaler(get_ident()).reformat(
+        frame, width, height, "rgb24", interpolation=method, threads=1
+    )
 
     picture = converted.to_ndarray()
     if sideways:
@@ -383,19 +376,16 @@ def rgb(
     return picture[::down, ::across]
 
 
-def scaled(frame: VideoFrame, scaler: VideoReformatter, shorter_side: int) -> np.ndarray:
+def scaled(frame: VideoFrame, shorter_side: int) -> np.ndarray:
     height, width = upright_size(frame)
     scale = shorter_side / min(height, width)
-    return rgb(frame, scaler, (round(scale * height), round(scale * width)))
+    return rgb(frame, (round(scale * height), round(scale * width)))
 
 
-@functools.lru_cache(maxsize=16)
-def tone_mapper(process: int, *kind: int | str) -> tuple[VideoReformatter, threading.Lock]:
-    """One for each kind of frame, because FFmpeg takes seconds to set one up for another kind.
-
-    Threads share it, by its lock. A forked process gets its own, since that lock may be held.
-    """
-    return VideoReformatter(), threading.Lock()
+@functools.lru_cache(maxsize=64)
+def scaler(thread: int, *kind: int | str) -> VideoReformatter:
+    """A scaler is slow to set up, and so is kept. Two threads cannot share one."""
+    return VideoReformatter()
 
 
 def orientation(frame: VideoFrame) -> tuple[bool, int, int]:

@@ -221,7 +221,9 @@ def loading(who: str, args: argparse.Namespace, device: torch.device, dtype: tor
     def job(turn: int) -> tuple[Tensor, int]:
         for i in range(20):
             if who == "peekaboo":
-                clip = clips.clip(args.video, 16, 16 / 3, 224, 1, default_rng([turn, i]))
+                clip = clips.clip(
+                    args.video, clips.Shape(1, 16, 224, 16 / 3), 1, default_rng([turn, i])
+                )
             else:
                 clip = decord_clip(args.video, default_rng([turn, i]))
         last = model.normalise(clip) if who == "peekaboo" else clip  # we leave that to the device

@@ -106,12 +106,6 @@ def describe(encoder: Weights, predictor: Weights) -> model.Config:
     )
 
 
-def refuse_2_1(source: str, names: Any) -> None:
-    """V-JEPA 2.1 is known by its name, or by the embedding that tells a video from an image."""
-    if re.search(r"(?i)jepa[-_]?2[._-]1(?![0-9a-z])|video_mod_embed", " ".join(names)):
-        raise BadInput(f"{source}: is V-JEPA 2.1, which is not supported; use V-JEPA 1 or 2")
-
-
 def neighbours_to_halves(qkv: Tensor, heads: int) -> Tensor:
     """Meta's RoPE pairs neighbouring channels, and ours pairs a head's halves, which is faster.
 
@@ -148,19 +142,16 @@ def read(source: str) -> tuple[Parts, dict[str, Any]]:
     if not path.exists():
         if re.search(SUFFIX, source):
             raise BadInput(f"{source}: no such file; check the path")
-        refuse_2_1(source, [source])  # before gigabytes are downloaded
+        if re.search(r"(?i)jepa[-_]?2[._-]1(?![0-9a-z])", source):  # before gigabytes have come
+            raise BadInput(f"{source}: is V-JEPA 2.1, which is not supported; use V-JEPA 1 or 2")
         path = from_hub(source, ORIGINAL, "model*.safetensors")
-    if path.match(ORIGINAL) and (path.parents[1] / "config.json").exists():
-        path = path.parents[1]
-
-    if path.suffix == ".safetensors":
-        official, path = read_transformers([path]), path.parent
-    elif path.is_file():
+    if path.suffix == ".safetensors":  # it needs the config.json beside it, and the other shards
+        path = path.parent
+    if path.is_file():
         return checkpoint.mapped(path), {}
-    elif (path / ORIGINAL).exists():
-        official = checkpoint.mapped(path / ORIGINAL)
-    else:
-        official = read_transformers(sorted(path.glob("model*.safetensors")))
+
+    original = path / ORIGINAL
+    official = checkpoint.mapped(original) if original.exists() else read_transformers(path)
     theirs = json.loads((path / "config.json").read_bytes())
     return official, {
         "resolution": theirs["crop_size"],
@@ -169,28 +160,22 @@ def read(source: str) -> tuple[Parts, dict[str, Any]]:
     }
 
 
-def read_transformers(shards: list[Path]) -> Parts:
+def read_transformers(folder: Path) -> Parts:
     """transformers keeps queries, keys and values apart, and all mask tokens together."""
     safetensors = optional("safetensors.torch", "convert")
-    encoder: Weights = {}
-    predictor: Weights = {}
-    for shard in shards:
+    parts: Parts = {"encoder": {}, "predictor": {}}
+    for shard in folder.glob("model*.safetensors"):
         try:
             tensors = safetensors.load_file(shard)
         except Exception as error:
             raise BadInput(f"{shard}: cannot be read ({error}); get a new copy") from error
-        refuse_2_1(str(shard), tensors)
         for key, tensor in tensors.items():
             # A wrapper, such as a classifier, puts its name in front, and has tensors of its own.
             if found := re.match(r".*\b(encoder|predictor)\.(.*)", key):
-                part = encoder if found[1] == "encoder" else predictor
-                part[found[2]] = tensor
-    for i, token in enumerate(predictor.pop("embeddings.mask_tokens")):
-        predictor[f"mask_tokens.{i}"] = token
-    return {
-        "encoder": fuse_qkv(renamed(encoder, HUB_RENAMES)),
-        "predictor": fuse_qkv(renamed(predictor, HUB_RENAMES)),
-    }
+                parts[found[1]][found[2]] = tensor
+    for i, token in enumerate(parts["predictor"].pop("embeddings.mask_tokens")):
+        parts["predictor"][f"mask_tokens.{i}"] = token
+    return {part: fuse_qkv(renamed(weights, HUB_RENAMES)) for part, weights in parts.items()}
 
 
 def fuse_qkv(weights: Weights) -> Weights:
@@ -233,12 +218,11 @@ def main() -> None:
 
     try:
         official, stated = read(args.source)
-        refuse_2_1(args.source, official.get("ema_encoder") or official["encoder"])
         config, parts = convert(official, **stated | cli.given(args, "resolution", "fps"))
     except (KeyError, ValueError, AttributeError) as error:  # a tensor is missing or misshapen
         raise BadInput(
             f"{args.source}: not a whole V-JEPA 1 or 2, with encoder and predictor ({error!r}); "
-            "see docs/released.md"
+            "V-JEPA 2.1 is not supported"
         ) from error
     net = model.assemble(config, parts, args.source)
     if path.exists() and checkpoint.fingerprint(model.load(path)) != checkpoint.fingerprint(net):

@@ -10,7 +10,6 @@ SIGReg forbids that: it asks that z be spread like a standard Gaussian.
     python -m extras.lewm surprise --data test.h5 --checkpoint runs/tworoom        # for stats.py
 """
 
-import json
 import math
 import time
 from argparse import Namespace
@@ -289,6 +288,8 @@ def action_scales(actions: Any) -> tuple[Tensor, Tensor]:
 
 
 def fit(args: Namespace, device: torch.device) -> None:
+    if args.out or devices.WORLD_SIZE > 1:
+        raise BadInput("training takes one process, and writes into --checkpoint")
     config, recipe = SIZES[args.size]
     span = SKIP * config.history  # steps of the simulator in one sample
     found = episodes.listed(args.data, shortest=span + 1)[: args.episodes]
@@ -312,8 +313,7 @@ def fit(args: Namespace, device: torch.device) -> None:
     net = LeWM(config)
     net.action_mean[:], net.action_std[:] = action_scales(actions.values())
     if isinstance(net.encoder, ConvEncoder):
-        drawn = pools.draw(0, 1, 2000, np.random.default_rng(0))
-        frames = torch.stack([pools.held[one][at] for one, at in drawn]).float()
+        frames = pools.pixels(pools.draw(0, 1, 2000, np.random.default_rng(0)))[:, 0].float()
         net.encoder.mean_frame[:] = mean = frames.mean(dim=0)
         net.encoder.pixel_std[...] = (frames - mean).std().clamp(min=1)
 
@@ -334,8 +334,8 @@ def fit(args: Namespace, device: torch.device) -> None:
             rng = np.random.default_rng([args.seed, step])
             torch.manual_seed(rng.integers(2**31))
             drawn = pools.draw(step, span + 1, recipe.batch, rng)
-            frames = torch.stack([pools.held[one][at : at + span + 1 : SKIP] for one, at in drawn])
-            moves = np.stack([actions[one][at : at + span] for one, at in drawn])
+            frames = pools.pixels(drawn, SKIP)
+            moves = np.stack([actions[one][steps][:-1] for one, steps in drawn])
 
             # The loss has two terms: predict the next z, and keep z spread like a Gaussian.
             with devices.autocast(device, dtype):
@@ -443,7 +443,7 @@ def write_scores(args: Namespace, device: torch.device) -> None:
 
 
 # --------------------------------------------------------------------------------------------------
-# Loading our lewm.pt, or the release's weights.pt and config.json
+# Loading our lewm.pt, or the release's weights.pt
 
 RENAMES = {  # from the release's names to ours, in this order
     r"^encoder\.(encoder\.layer|layers)\.": "encoder.blocks.",  # transformers 4, and 5
@@ -499,13 +499,7 @@ def load(args: Namespace, device: torch.device) -> tuple[LeWM, LeWM, Path]:
         if saved.get("format") == FORMAT:
             config, weights = Config(**saved["config"]), saved["weights"]
         else:
-            config, weights = from_release(saved, path.with_name("config.json"))
-    if "action_mean" not in weights:
-        if args.actions:
-            mean, std = action_scales(one.actions() for one in episodes.listed(args.actions))
-        else:
-            mean, std = torch.tensor(ACTIONS[episodes.environment(args.data)])
-        weights |= {"action_mean": mean, "action_std": std}
+            config, weights = from_release(saved, args)
 
     torch.manual_seed(args.untrained or 0)
     net, twin = LeWM(config), LeWM(config)
@@ -517,31 +511,19 @@ def load(args: Namespace, device: torch.device) -> tuple[LeWM, LeWM, Path]:
     return net.eval().to(device), twin.eval().to(device), folder
 
 
-def from_release(released: convert.Weights, stated: Path) -> tuple[Config, convert.Weights]:
-    """Shapes tell the architecture, but for the heads: config.json has the predictor's."""
+def from_release(released: convert.Weights, args: Namespace) -> tuple[Config, convert.Weights]:
+    """All of the released models have the paper's size. They differ only in their actions."""
     weights = convert.fuse_qkv(convert.renamed(released, RENAMES))
-    width, _, patch, _ = weights["encoder.embed.weight"].shape
     for key in ("encoder.embed.weight", "action_encoder.0.weight"):
         weights[key] = convert.as_linear(weights[key])
-    inner = weights["predictor.blocks.0.out.0.weight"].shape[1]
-    heads = inner // 64
-    if stated.exists():
-        heads = json.loads(stated.read_bytes())["predictor"]["heads"]
-    config = Config(
-        actions=weights["action_encoder.0.weight"].shape[1] // SKIP,
-        resolution=patch * math.isqrt(weights["encoder.positions"].shape[1] - 1),
-        patch=patch,
-        width=width,
-        depth=convert.count(weights, "norm1.weight"),
-        heads=max(3, width // 64),
-        projector=len(weights["projector.0.weight"]),
-        history=weights["predictor.positions"].shape[1],
-        predictor_depth=convert.count(weights, "modulation.weight"),
-        predictor_heads=heads,
-        head_width=inner // heads,
-        predictor_mlp=len(weights["predictor.blocks.0.mlp.1.weight"]),
-    )
-    return config, weights
+    if args.actions:
+        mean, std = action_scales(one.actions() for one in episodes.listed(args.actions))
+    elif world := episodes.environment(args.data):
+        mean, std = torch.tensor(ACTIONS[world])
+    else:
+        raise BadInput(f"{args.data}: is of none of the four environments, so give --actions")
+    weights |= {"action_mean": mean, "action_std": std}
+    return Config(actions=len(mean)), weights
 
 
 # --------------------------------------------------------------------------------------------------
@@ -571,8 +553,6 @@ def main() -> None:
     add("--untrained", type=cli.whole(0), metavar="SEED", help="score fresh weights: the baseline")
     add("--actions", type=Path, help="the episodes that others' weights were trained on")
     args = parser.parse_args()
-    if args.command == "train" and (args.out or devices.WORLD_SIZE > 1):
-        parser.error("training takes one process, and writes into --checkpoint")
 
     heavy = args.command == "train" and args.size == "paper"
     device = devices.choose_device(args.device, small=not heavy)

@@ -6,7 +6,6 @@ Any OpenAI-compatible chat endpoint will do. Its key, if it wants one, comes fro
 Every frame is sent there. Stop it at will: the same command asks only for what is missing.
 """
 
-import argparse
 import base64
 import io
 import math
@@ -39,7 +38,6 @@ QUESTION = (  # the paper's prompt, word for word, from after the two videos (it
 QWEN_SKIPS = {"intphys": 5, "grasp": 10, "inflevel": 20}
 GEMINI_SKIPS = {"intphys": 2, "grasp": 10, "inflevel": 30}
 FRAMES = replace(model.SIZES["L"], fps=3, patch=1)  # the size and rate of your own videos' frames
-MOST_FRAMES = 1000  # of one video, in one request
 OPTIONS = {"temperature": 0, "logprobs": True, "top_logprobs": 5}
 
 NAME = r"video[\s_*#]*([12])(?!\d)"
@@ -64,9 +62,7 @@ def message(pair: list[Video], protocol: Protocol) -> list[Any]:
     content: list[Any] = []
     for video, title in zip(pair, ["Video 1: ", ", Video 2: "]):
         content.append({"type": "text", "text": title})
-        for number, (_, picture) in enumerate(islice(video.pictures(protocol), video.limit)):
-            if number == MOST_FRAMES:
-                raise BadInput(f"{video}: gives over {MOST_FRAMES:,} frames; use a larger --skip")
+        for _, picture in islice(video.pictures(protocol), video.limit):
             file = io.BytesIO()
             Image.fromarray(picture.round().astype("uint8")).save(file, "JPEG", quality=95)
             url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
@@ -174,7 +170,17 @@ def give_way(options: dict[str, Any], complaint: str) -> bool:
 
 
 def main() -> None:
-    args = parse()
+    parser = cli.Parser(__doc__)
+    add = parser.add_argument
+    add("--url", required=True, help="the endpoint, up to /chat/completions")
+    add("--model", required=True, help="its name there")
+    add("--out", type=Path, help="the scores file (default: in runs/MODEL)")
+    add("--seed", type=cli.whole(0), default=0, help="for the order of each pair's videos")
+    add("--max-tokens", type=cli.whole(1), default=2048, help="the longest answer")
+    add("--timeout", type=float, default=600, help="seconds to wait for one")
+    testsets.add_flags(parser, windows=False)
+    args = parser.parse_args()
+
     key = os.environ.get("OPENAI_API_KEY", "").strip() or "no-key"
     openai = optional("openai", "mllm")
     client = openai.OpenAI(base_url=args.url, api_key=key, timeout=args.timeout, max_retries=4)
@@ -216,22 +222,6 @@ def main() -> None:
     for tag, title in [("refused", "Refused"), ("cut off", "Cut off by --max-tokens")]:
         count = sum(tag in line.get("tags", []) for line in lines)  # both videos have the tag
         print(f"{title}: {count // 2:,} of {len(lines) // 2:,} pairs ({count / len(lines):.1%})")
-
-
-def parse() -> argparse.Namespace:
-    parser = cli.Parser(__doc__)
-    add = parser.add_argument
-    add("--url", required=True, help="the endpoint, up to /chat/completions")
-    add("--model", required=True, help="its name there")
-    add("--out", type=Path, help="the scores file (default: in runs/MODEL)")
-    add("--seed", type=cli.whole(0), default=0, help="for the order of each pair's videos")
-    add("--max-tokens", type=cli.whole(1), default=2048, help="the longest answer")
-    add("--timeout", type=float, default=600, help="seconds to wait for one")
-    testsets.add_flags(parser, windows=False)
-    args = parser.parse_args()
-    if not args.url.startswith(("http://", "https://")):
-        parser.error("--url must begin with http:// or https://")
-    return args
 
 
 if __name__ == "__main__":

@@ -188,7 +188,7 @@ class Cube(World):
 
     def state(self) -> Arrays:
         info = {key.replace("/", "_"): value for key, value in self.env.compute_ob_info().items()}
-        return {key: info[key] for key, _ in episodes.QUANTITIES["cube"].values()}
+        return {key: info[key] for key in episodes.QUANTITIES["cube"].values()}
 
     def visual(self) -> None:
         self.env.model.geom_rgba[self.env._cube_geom_ids_list[0]] = GREEN
@@ -364,7 +364,6 @@ def main() -> None:
                     f"{out}: holds other episodes, made with other flags or other code; "
                     "use another --out"
                 )
-        file.attrs.update(cli.given(args, "world", "test", "seed", "resolution"))
     print(f"Wrote {out}")
 
 

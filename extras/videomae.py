@@ -40,13 +40,11 @@ def load(name: str) -> Any:
         )
     except Exception as error:  # the hub's own errors, and those of the libraries under it
         raise BadInput(f"{name}: not a VideoMAE that loads ({cli.one_line(error)})") from error
-    if missing := found["missing_keys"]:
+    if found["missing_keys"] or net.config.tubelet_size != masks.TUBELET:
         raise BadInput(
-            f"{name}: has no {min(missing)}, so it cannot predict; "
+            f"{name}: has no decoder, or its tokens do not span 2 frames; "
             "use whole weights that were not fine-tuned"
         )
-    if net.config.tubelet_size != masks.TUBELET:
-        raise BadInput(f"{name}: its tokens do not span 2 frames; use another model")
     return net.eval()
 
 

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import shutil
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -29,7 +30,7 @@ def number(picture):
 
 
 def clip(path, seed=0, fraction=1):
-    return clips.clip(Path(path), 16, FPS, 40, fraction, default_rng(seed))
+    return clips.clip(Path(path), clips.Shape(1, 16, 40, FPS), fraction, default_rng(seed))
 
 
 @pytest.fixture(autouse=True)
@@ -164,20 +165,27 @@ def test_hdr_comes_in_sdr_colours_and_is_set_up_once():
     assert sdr.std() == pytest.approx(85, abs=1)
     assert picture.std() == pytest.approx(71, abs=2)  # and 55 if it is taken for SDR
 
-    set_up = video.tone_mapper.cache_info().misses
+    set_up = video.scaler.cache_info().misses
     assert clip(AWKWARD / "hlg.mp4").float().std() > 62
     assert video.still(AWKWARD / "hlg.mp4", 1).std() > 62
-    assert video.tone_mapper.cache_info().misses == set_up
+    assert video.scaler.cache_info().misses == set_up
 
 
 @pytest.mark.slow
-def test_a_forked_worker_does_not_wait_for_its_parents_tone_mapper():
+def test_a_forked_worker_can_use_its_parents_scalers():
     path = AWKWARD / "hlg.mp4"
-    frame = next(video.from_start(path)).frame
-    kind = frame.width, frame.height, frame.format.name, frame.color_trc
-    _, lock = video.tone_mapper(os.getpid(), *kind)
-    with lock, multiprocessing.get_context("fork").Pool(1) as pool:
-        assert pool.apply_async(video.still, [path, 0]).get(timeout=60).std() > 62
+    expected = video.still(path, 0)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert np.array_equal(pool.apply_async(video.still, [path, 0]).get(timeout=60), expected)
+
+
+def test_a_picture_does_not_depend_on_those_before_it():
+    names = ["good.mp4", "old_444.mp4", "mirrored.jpg", "xvid.avi", "sdr.mp4", "still_end.ogv"]
+    frames = [video.decoded_image(AWKWARD / name) for name in names]
+    jobs = list(product(frames, [None, (20, 30)]))
+    fresh = [video.scaler.cache_clear() or video.rgb(*job) for job in jobs]
+    for i in default_rng(0).integers(len(jobs), size=200):
+        assert np.array_equal(video.rgb(*jobs[i]), fresh[i])
 
 
 # --------------------------------------------------------------------------------------------------
@@ -268,6 +276,7 @@ def test_a_path_ends_where_its_labels_begin(line, path):
         ",path,label\n0,take,1\n1,take 2,0\n",  # as pandas writes it
         "My takes\n\nlabel;path\ncats;take\ndogs;take 2\n;\n",
         "take\tcats\ntake 2\n",
+        "```text\ntake\n---\ntake 2\n```\n",
     ],
 )
 def test_the_path_is_found_by_what_exists(text):
@@ -374,18 +383,18 @@ def test_theoras_empty_packets_repeat_a_frame():
 @pytest.mark.parametrize(
     "names, cause",
     [
-        (["rgba_{}.png", "depth_{}.png"], r"several series of images .depth_#.png, rgba_#.png"),
-        (["{}.png", "{}.jpg"], "several series"),
-        (["cam0_{}.png", "cam1_{}.png"], r"order of its images .cam#_#.png. is not certain"),
-        (["{}.png", "0{}.png"], "not certain"),
-        (["0.{}5.png", "1.{}.png"], "not certain"),
+        (["rgba_{}.png", "depth_{}.png"], "depth_#.png, rgba_#.png"),
+        (["{}.png", "{}.jpg"], "#.jpg, #.png"),
+        (["cam0_{}.png", "cam1_{}.png"], "cam#_#.png"),
+        (["{}.png", "0{}.png"], "#.png"),
+        (["0.{}5.png", "1.{}.png"], "#.#.png"),
     ],
 )
 def test_frames_are_one_numbered_series(names, cause):
     for name in names:
         write_images("set/passes", noise(4), name)
     for reader in (lambda: find.videos(Path("set")), lambda: clip("set/passes")):
-        with pytest.raises(BadInput, match=f"passes: .*{cause}"):
+        with pytest.raises(BadInput, match=f"passes: its images .{cause}. are not one series"):
             reader()
 
 

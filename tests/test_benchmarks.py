@@ -367,10 +367,12 @@ def test_a_broken_off_download_resumes(tiny, attempt, refusal, monkeypatch, addr
     monkeypatch.setitem(BENCHMARKS, "intphys", BENCHMARKS["intphys"]._replace(source=source))
     monkeypatch.setattr(Server, "ranges", ranges)
     monkeypatch.setattr(Server, "limit", 3000)
-    assert "broke off after 3,000" in refusal("surprise.py", "--data", "intphys")
+    assert f"broke off with {len(archive) - 3000:,} bytes to go" in refusal(
+        "surprise.py", "--data", "intphys"
+    )
     monkeypatch.setattr(Server, "limit", None)
     outcome = attempt("surprise.py", "--data", "intphys", "--copy")
-    assert not outcome.failure and "kB) into downloads/intphys" in outcome.out
+    assert not outcome.failure and " into downloads/intphys" in outcome.out
     assert Server.asked == [None, "bytes=2999-" if ranges else None]
     assert [p.name for p in Path("downloads/intphys").iterdir() if p.suffix != ".lock"] == ["dev"]
 

@@ -1,6 +1,7 @@
 """The released architectures, against the official code's outputs and against transformers."""
 
 import errno
+import re
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -158,9 +159,8 @@ def test_a_folders_original_is_preferred_and_takes_the_folders_config(command):
     small_transformers().save_pretrained("hub")
     Path("hub/original").mkdir()
     write_official(2, "hub/original/model.pth")
-    for source in ("hub", "hub/original/model.pth"):
-        printed = command("extras/convert.py", source, "--out", "out")
-        assert "one encoder" not in printed and "48 px" in printed
+    printed = command("extras/convert.py", "hub", "--out", "out")
+    assert "one encoder" not in printed and "48 px" in printed
     assert model.load("out").config.width == 128
 
 
@@ -233,4 +233,9 @@ def test_v_jepa_2_1_is_told_that_it_is_not_supported(refusal, monkeypatch):
     save_file({"encoder.embeddings.video_mod_embed": embedding}, "folder/model.safetensors")
     for source in ("renamed.pt", "folder", "someone/vjepa2.1-vitb-384", "vjepa2_1_vit_base_384"):
         line = refusal("extras/convert.py", source)
-        assert source in line and "is V-JEPA 2.1, which is not supported" in line
+        assert source in line and re.search("V-JEPA 2.1.* is not supported", line)
+
+    _, official, _ = reference(2)  # with the usual names of its parts, it is still never converted
+    official["encoder"]["module.backbone.video_mod_embed"] = embedding
+    torch.save(official, "usual.pt")
+    assert "video_mod_embed" in refusal("extras/convert.py", "usual.pt")

@@ -6,9 +6,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from conftest import ROOT
 from media import noise
 
-from common.cli import BadInput
 from data import episodes
 
 
@@ -31,15 +31,17 @@ def write_episodes(actions, **widths):
     "actions, widths",
     [(7, {"state": 7}), (2, {"state": 5}), (2, {"proprio": 9}), (7, {"qpos": 7, "finger_pos": 3})],
 )
-def test_another_robot_keeps_the_names_of_its_columns(actions, widths):
+def test_another_robot_keeps_the_names_of_its_columns(actions, widths, refusal):
     path = write_episodes(actions, **widths)
     first = min(episodes.listed(path))
     found = first.quantities()
     assert found.keys() - {"reward"} == widths.keys()
     with h5py.File(path) as file:
         assert all(np.array_equal(found[name], file[name][:32]) for name in widths)
-    with pytest.raises(BadInput, match="robot.h5: has the columns of none of"):
-        episodes.environment(path)
+    assert episodes.environment(path) == ""
+    released = ROOT / "tests/reference/lewm_small"
+    line = refusal("extras/lewm.py", "latents", "--data", path, "--checkpoint", released)
+    assert "robot.h5: is of none of the four environments, so give --actions" in line
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import re
 import signal
 from contextlib import suppress
 from dataclasses import asdict, make_dataclass, replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -45,14 +46,30 @@ def sample(name="tworoom_swm011.h5"):
     return path
 
 
-def release(renames=None):
-    weights = torch.load(REFERENCE / "lewm_small/weights.pt")
-    for old, new in (renames or {}).items():
-        weights = {key.replace(old, new): value for key, value in weights.items()}
-    Path("release").mkdir()
-    torch.save(weights, "release/weights.pt")
-    Path("release/config.json").write_text(json.dumps({"predictor": {"heads": 4, "dim_head": 8}}))
-    return "release"
+@pytest.fixture
+def release(monkeypatch):
+    """Writes weights in the release's format, whose size then passes for the paper's."""
+    small = partial(
+        lewm.Config,
+        resolution=28,
+        width=24,
+        depth=2,
+        projector=48,
+        predictor_depth=2,
+        predictor_heads=4,
+        head_width=8,
+        predictor_mlp=40,
+    )
+    monkeypatch.setattr(lewm, "Config", small)
+
+    def release(renames=None):
+        weights = torch.load(REFERENCE / "lewm_small/weights.pt")
+        for old, new in (renames or {}).items():
+            weights = {key.replace(old, new): value for key, value in weights.items()}
+        checkpoint.write(weights, Path("release/weights.pt"))
+        return "release"
+
+    return release
 
 
 def loaded(checkpoint):
@@ -62,7 +79,7 @@ def loaded(checkpoint):
 
 
 @pytest.mark.parametrize("renames", [{}, NEW_NAMES])
-def test_the_outputs_are_the_official_codes(renames):
+def test_the_outputs_are_the_official_codes(renames, release):
     io = {
         name: torch.tensor(value)
         for name, value in np.load(REFERENCE / "lewm_small/io.npz").items()
@@ -83,14 +100,17 @@ def test_the_outputs_are_the_official_codes(renames):
 
 def test_the_full_size_takes_exactly_the_releases_tensors():
     shapes = json.loads((REFERENCE / "lewm_release_shapes.json").read_text())
-    config, weights = lewm.from_release(
-        {k: torch.zeros(s) for k, s in shapes.items()}, Path("absent")
-    )
+    args = SimpleNamespace(data=sample(), actions=None)
+    config, weights = lewm.from_release({k: torch.zeros(s) for k, s in shapes.items()}, args)
     net = lewm.LeWM(lewm.SIZES["paper"][0])
-    missing, extra = net.load_state_dict(weights, strict=False)
+    net.load_state_dict(weights, strict=True)
     assert len(shapes) == 303 and config == net.config
-    assert (missing, extra) == (["action_mean", "action_std"], [])
     assert sum(weight.numel() for weight in net.parameters()) == 18_034_478
+
+
+def test_released_weights_of_another_size_are_refused():
+    with pytest.raises(lewm.BadInput, match="lewm_small: does not fit"):
+        loaded(REFERENCE / "lewm_small")
 
 
 def test_sigreg_has_its_known_values_in_any_precision():
@@ -193,7 +213,7 @@ def test_a_set_that_fits_in_memory_is_sampled_whole(monkeypatch):
     found = episodes.listed(sample())
     drawn = episodes.Pools(found, 8).draw(0, 16, 999, np.random.default_rng(0))
     every_start = {(one, start) for one in found for start in range(one.length - 15)}
-    assert set(drawn) == every_start
+    assert {(one, steps.start) for one, steps in drawn} == every_start
 
 
 def test_an_angle_is_also_given_as_its_sine_and_cosine():
@@ -252,9 +272,7 @@ def test_a_large_file_is_held_one_pool_at_a_time(monkeypatch):
     pools = episodes.Pools(found, 8)
     for step in (0, 99, 100, 200):
         drawn = pools.draw(step, 16, 99, np.random.default_rng(step))
-        assert len(pools.held) == 2 and all(
-            len(pools.held[one][at : at + 16]) == 16 for one, at in drawn
-        )
+        assert len(pools.held) == 2 and pools.pixels(drawn).shape[:2] == (99, 16)
         seen |= set(pools.held)
     assert seen == set(found)
 
@@ -534,14 +552,14 @@ def test_a_new_field_with_a_default_disowns_no_run(run, monkeypatch, capsys):
     assert net.config.new == 7 and checkpoint.fingerprint(net) == before
 
 
-def test_an_error_in_the_model_keeps_its_traceback(attempt, monkeypatch):
+def test_an_error_in_the_model_keeps_its_traceback(attempt, monkeypatch, release):
     monkeypatch.setattr(lewm, "projector", lambda config: config.typo)
     outcome = attempt("extras/lewm.py", "latents", "--data", sample(), "--checkpoint", release())
     assert "Traceback" in outcome.failure
 
 
 @pytest.mark.slow
-def test_released_weights_score_and_bad_ones_are_refused(command, refusal):
+def test_released_weights_score_and_bad_ones_are_refused(command, refusal, release):
     usual = ["extras/lewm.py", "surprise", "--data", sample(), "--checkpoint", release()]
     command(*usual, "--out", "reported.jsonl")
     command(*usual, "--out", "measured.jsonl", "--actions", sample())

@@ -108,9 +108,9 @@ def test_micro_batches_cover_a_share_and_stay_within_groups(each, rank, most):
     assert all(part.size == parts[0].size <= most for part in parts)
 
 
-def test_an_uneven_batch_is_refused_with_the_nearest(monkeypatch):
+def test_an_uneven_batch_is_refused(monkeypatch):
     monkeypatch.setattr(devices, "WORLD_SIZE", 7)
-    with pytest.raises(BadInput, match="--batch 3066 or 3073"):
+    with pytest.raises(BadInput, match="--batch 3072 must be a multiple of the 7 processes"):
         clips.split(3072, 24, group=24)
 
 

@@ -27,7 +27,7 @@ SHAPE = clips.Shape(24, 16, 40, FPS)
 
 
 def clip(path, seed=0, fraction=1):
-    return clips.clip(path, 16, FPS, 40, fraction, np.random.default_rng(seed))
+    return clips.clip(path, SHAPE, fraction, np.random.default_rng(seed))
 
 
 def paths_of(source):

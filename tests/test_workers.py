@@ -84,5 +84,5 @@ def test_a_full_dev_shm_is_one_line(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "share_memory_", full)
     monkeypatch.setattr(clips, "get_worker_info", lambda: True)
     toy = clips.Toy(clips.Shape(group=2, frames=4, resolution=10, fps=1), limit=None)
-    with pytest.raises(BadInput, match="No space left.*give /dev/shm more room"):
+    with pytest.raises(BadInput, match="enlarge /dev/shm"):
         clips.micro_batch(toy, ((0, 0, 0), slice(0, 2)))
