@@ -355,16 +355,8 @@ def evaluate(
         devices.autocast(device, precision),
         score_writer.opened(Path(out), videos, about, quiet) as file,
     ):
-        # Scores are resumed only by code that gives them: measure one finished window again.
         if file.witness:
-            line = file.witness_line
-            curves = np.array(line["surprise"])
-            peak = curves.max(axis=0).argmax()
-            clip = clips_of([window_at(file.witness, protocol, peak)], device)
-            again = measure(scorer, clip, protocol.contexts)[:, 0]
-            file.confirm(curves[:, peak], again.tolist(), torch.finfo(precision).eps)
-            if "avg" in line:
-                file.confirm([line["avg"], line["max"]], avg_and_max(curves))
+            confirm(file, scorer, protocol, device, precision)
 
         # The loop over scenes. Small ones go several at a time.
         for scenes in file.todo(together=batch_size(protocol, device)):
@@ -375,6 +367,24 @@ def evaluate(
         if devices.IS_MAIN and not quiet:
             report(lines, file.out, scorer, videos, protocol)
     return lines
+
+
+def confirm(
+    file: score_writer.Writer,
+    scorer: Scorer,
+    protocol: Protocol,
+    device: torch.device,
+    precision: torch.dtype,
+) -> None:
+    """Scores are resumed only by code that gives them: measure one finished window again."""
+    line = file.witness_line
+    curves = np.array(line["surprise"])
+    peak = curves.max(axis=0).argmax()
+    clip = clips_of([window_at(file.witness, protocol, peak)], device)
+    again = measure(scorer, clip, protocol.contexts)[:, 0]
+    file.confirm(curves[:, peak], again.tolist(), torch.finfo(precision).eps)
+    if "avg" in line:
+        file.confirm([line["avg"], line["max"]], avg_and_max(curves))
 
 
 # --------------------------------------------------------------------------------------------------
@@ -390,7 +400,7 @@ def report(
     listed = summarise(lines, out)[:SHOWN]
     folder = files.beside(out, ".figures")
     for some in listed:
-        name = some[0].get("pair", some[0]["video"])
+        name = some[0].get("pair") or some[0]["video"]
         draw(some, folder, name, scorer, videos, protocol)
     if listed:
         print(f"Drew {cli.counted(len(listed), 'figure')} in {folder}")

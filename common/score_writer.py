@@ -51,7 +51,7 @@ class Writer:
         )
 
         # A finished video, which the stage measures again to prove that its code gave the file.
-        self.witness = next((one for one in videos if one.label["video"] in done), None)
+        self.witness: Video = next((one for one in videos if one.label["video"] in done), None)
         self.witness_line = first = done[self.witness.label["video"]] if self.witness else about
         # New lines keep the name and the settings that the file began with.
         about["model"] = first.get("model")
@@ -71,7 +71,9 @@ class Writer:
         for one in self.videos:
             if one.label["video"] not in self.done:
                 by_scene[one.label[unit] if unit else one.scene].append(one)
-        scenes, processes = list(by_scene.values()), devices.WORLD_SIZE
+        scenes = list(by_scene.values())
+
+        processes = devices.WORLD_SIZE
         sixteenth = len(scenes) // (16 * processes)  # so that a stop never costs much
         size = max(1, min(together, sixteenth))
         # All processes take the same number of turns, even if the last is empty for some.
@@ -124,10 +126,12 @@ def finished(out: Path, videos: Sequence[Video], settings: dict[str, Any]) -> di
     """The lines that a file has already, if this very command could have written them."""
     if not out.exists():
         return {}
+
     *rows, rest = out.read_bytes().split(b"\n")  # `rest` is what a kill left of the last line
     ours = b'{"format": %d, "video": ' % scores.FORMAT
     if not ours.startswith(rest[: len(ours)]):
         raise BadInput(f"{out}: exists, and is not a scores file; use another --out")
+
     parsed = [scores.parse(row, out, number) for number, row in enumerate(rows, 1) if row.strip()]
     lines = {line["video"]: line for line in parsed}
     with suppress(ValueError):  # if it is whole, it may be someone else's: check it like the others
@@ -138,6 +142,7 @@ def finished(out: Path, videos: Sequence[Video], settings: dict[str, Any]) -> di
         there = {"dtype": "torch.float32", "last_window": False} | line.get("settings", {})
         if changed := files.differences(there, settings):
             raise BadInput(f"{out}: was scored differently ({changed}); {ADVICE}")
+
     by_name = {one.label["video"]: one for one in videos}
     for name, line in lines.items():
         if name not in by_name:
@@ -146,5 +151,6 @@ def finished(out: Path, videos: Sequence[Video], settings: dict[str, Any]) -> di
         now = {key: one.label.get(key) for key in ("pair", "possible", "group", "cut")}
         if files.differences(line, now | {"checksum": one.checksum}):
             raise BadInput(f"{one}: has changed since it was scored in {out}; {ADVICE}")
+
     os.truncate(out, out.stat().st_size - len(rest))
     return lines

@@ -7,6 +7,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -91,7 +92,9 @@ class Video:
 
     def pictures(self, protocol: Protocol) -> Iterator[Timed]:
         """The kept frames, one at a time, at the protocol's resolution."""
-        side, source, skip = protocol.resolution, self.source, protocol.skip or 1
+        source = self.source
+        side = protocol.resolution
+        skip = protocol.skip or 1
         if self.file:
             first = benchmarks.aligned(self.file, self.priming) if self.priming else 0
             for time, picture in video.read(self.file, protocol.fps, protocol.skip, first):
@@ -116,6 +119,7 @@ class Video:
         for timed in itertools.islice(self.pictures(protocol), self.limit):
             count += 1
             yield timed
+
         if count < protocol.window:
             advice = f"--window {count // 2 * 2}" if count >= 4 else "a longer video"
             if self.file and protocol.fps:
@@ -165,15 +169,13 @@ def one_video(given: Any, label: Label | None = None) -> Video:
         label = label or {"video": path.as_posix(), "scene": path.as_posix()}
         return Video(label, path, find.images_in(path) if path.is_dir() else ())
 
-    frames: Any = np.asarray(given.cpu() if torch.is_tensor(given) else given)
-    if frames.ndim != 4 or frames.shape[-1] != 3 or not frames.size:
-        hint = "; their channels seem to come first" if 3 in frames.shape[:2] else ""
-        raise BadInput(f"frames must have the shape (T, H, W, 3), not {frames.shape}{hint}")
+    frames = np.asarray(given.cpu() if torch.is_tensor(given) else given)
+    if frames.shape[3:] != (3,):
+        raise BadInput(f"frames must have the shape (T, H, W, 3), not {frames.shape}")
     # Fractions may run to 1 or to 255, and nothing tells for certain which.
-    if not np.array_equal(frames, frames.astype(np.uint8)) or frames.dtype == bool:
+    if not np.array_equal(frames, frames.astype(np.uint8)):
         raise BadInput(
-            "frames must be uint8, from 0 to 255; "
-            f"these are {frames.dtype} from {frames.min():.3g} to {frames.max():.3g}"
+            f"frames must be uint8, from 0 to 255; these are other {frames.dtype} values"
         )
     return Video({"video": "the array", "scene": ""}, frames)
 
@@ -254,8 +256,12 @@ class TestSet:
         splice: bool = False,
         **changes: Any,  # to the protocol
     ) -> None:
-        self.root, self.scenes, self.noise, self.splice = root, scenes, noise, splice
+        self.root = root
+        self.scenes = scenes
+        self.noise = noise
+        self.splice = splice
         self.changes = changes
+
         self.data = [data] if isinstance(data, str | os.PathLike) else data
         self.paths = [Path(one) for one in self.data]
         # A built-in set's name is a string. A Path is always a file or a folder.
@@ -276,8 +282,6 @@ class TestSet:
             raise BadInput("--root says where a benchmark lies; pass your own videos to --data")
         if noise is not None and not (self.is_toy and 0 <= noise <= 3):
             raise BadInput("--noise is for the toy test alone, and runs from 0 to 3")
-        if scenes is not None and scenes < 1:
-            raise BadInput("scenes must be 1 or more")
 
     def videos(self, protocol: Protocol) -> list[Video]:
         if self.kind == "episodes":
@@ -305,6 +309,7 @@ class TestSet:
     def file_name(self, *more: str | None) -> str:
         """The data, each flag that was set, and whatever else sets these scores apart."""
         given = [str(one) for one in self.data]
+        words: list[Any]
         if self.name:
             words = [self.name, self.root and files.digest(str(Path(self.root).resolve()))]
         elif self.kind == "episodes":
@@ -314,6 +319,7 @@ class TestSet:
             content = found[0].checksum if len(found) == 1 else None
             words = [files.unique_stem(self.paths[0], given, {"content": content})]
             words.append(self.splice and "splice")
+
         for flag, value in dict(self.changes, scenes=self.scenes, noise=self.noise).items():
             if value is not None:
                 words.append(flag + "_".join(map(str, np.ravel(value))))
@@ -341,7 +347,8 @@ def toy_test(seed: int, noise: float) -> Iterator[Video]:
         for number, four in enumerate(toy_events.quadruplets(seed, TOY_SCENES, law, occluded)):
             scene = f"{law}/{tag}/{number:02}"
             for letters, bodies in zip(toy_events.VIDEOS, four):
-                name, pair = f"{scene}/{letters}", f"{scene}/{letters[0]}"
+                name = f"{scene}/{letters}"
+                pair = f"{scene}/{letters[0]}"  # partners begin alike: A and AB, or B and BA
                 label = labelled(name, scene, pair, len(letters) == 1, law, law, tags=[tag])
                 yield Video(label, Film(bodies, noise, seed, name))
 
@@ -392,12 +399,13 @@ def own_videos(sources: list[Path]) -> list[Video]:
         for name in find.videos(source):
             # It is spelled as the user spelled the folder, file or list that it came from.
             path = Path(name)
-            if path.is_relative_to(os.path.abspath(folder)):
+            with suppress(ValueError):  # a list may name videos that lie elsewhere
                 path = folder / path.relative_to(os.path.abspath(folder))
             side = path.parent.name.lower()
             if not (source.is_dir() and side in SIDES and source not in (path, path.parent)):
                 alone[path] = one_video(path)
                 continue
+
             # Pairs are named from within their folder, unless that could confuse two folders'.
             inside = path.parents[1].relative_to(source) if len(sources) == 1 else path.parents[1]
             group = inside.as_posix() if inside.name else "pairs"
@@ -413,9 +421,8 @@ def own_videos(sources: list[Path]) -> list[Video]:
 
 def match_partners(found: list[Video], protocol: Protocol) -> None:
     """Surprise changes with a video's size, rate and length, so partners must share them."""
-    for pair, group in itertools.groupby(found, key=lambda one: one.label.get("pair")):
-        if pair is None:
-            continue
+    paired = [one for one in found if "pair" in one.label]
+    for _, group in itertools.groupby(paired, key=lambda one: one.label["pair"]):
         partners = list(group)
         both = " and ".join(map(str, partners))
         if [one.label["possible"] for one in partners] != [True, False]:
@@ -445,6 +452,8 @@ def match_partners(found: list[Video], protocol: Protocol) -> None:
                 f"{both}: have {rates[0]:.1f} and {rates[1]:.1f} frames a second; "
                 "leave out --skip, to sample both by the clock"
             )
+
+        # A small difference is cut off the longer one's end.
         for one, count in zip(partners, counts):
             if count > min(counts):
                 one.limit = min(counts)
@@ -509,7 +518,8 @@ def splices(footage: list[Video], protocol: Protocol, count: int) -> Iterator[Vi
                 A, B = frames[a : a + window], frames[b : b + window]
                 four = {"A": A, "AB": A[:cut] + B[cut:], "B": B, "BA": B[:cut] + A[cut:]}
                 for letters, spliced in four.items():
-                    pair, possible = f"{name}/{letters[0]}", len(letters) == 1
+                    pair = f"{name}/{letters[0]}"
+                    possible = len(letters) == 1
                     label = labelled(f"{name}/{letters}", scene, pair, possible, group)
                     made = Video(label | {"quadruplet": name}, spliced)
                     made.checksum = footage[index].checksum

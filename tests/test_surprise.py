@@ -314,9 +314,9 @@ def test_an_event_at_the_very_end_of_an_own_video_is_scored(command):
 @pytest.mark.parametrize(
     "frames, cause",
     [
-        (noise(16) / 255, "from 0 to 255; these are float64 from 0 to 1"),
-        (noise(16) / 250, "from 0 to 255; these are float64 from 0 to 1.02"),
-        (torch.tensor(noise(16)).permute(0, 3, 1, 2), "channels seem to come first"),
+        (noise(16) / 255, "uint8, from 0 to 255"),
+        (noise(16) / 250, "uint8, from 0 to 255"),
+        (torch.tensor(noise(16)).permute(0, 3, 1, 2), r"shape \(T, H, W, 3\), not \(16, 3,"),
         (noise(16)[0], r"shape \(T, H, W, 3\)"),
         (noise(15), "fewer than one window"),
     ],
