@@ -348,14 +348,11 @@ def compare_networks(a: Surprises, b: Surprises, groups: Groups) -> Result:
 
 
 def compare(first: Files, second: Files) -> Result:
-    """Are the first files more accurate than the second, on the pairs that every file has?"""
-    scores.require_seeds(first)
-    scores.require_seeds(second)
-    files = scores.cut(first + second, scores.shared(first + second))
-    rows = scores.subsets(files[0].pairs)
-    seeds = [summarise(file.pairs) for file in files]
+    """Are the first files more accurate than the second? They all have the same pairs."""
+    rows = scores.subsets(first[0].pairs)
+    seeds = [summarise(file.pairs) for file in first + second]
 
-    result: Result = {"extent": scores.extent(files[0].pairs)}
+    result: Result = {"extent": scores.extent(first[0].pairs)}
     if len(seeds) == 2:
         a, b = seeds
         return result | {"paired": {name: compare_networks(a, b, rows[name]) for name in rows}}
@@ -384,27 +381,29 @@ def main() -> None:
 
     files = scores.load(args.scores + args.vs)
     gc.freeze()  # the lines live to the end, so spare the garbage collector from searching them
-    sides = files[: len(args.scores)], files[len(args.scores) :]
+    scores.tell_apart(files)
     results: Result = {"files": {}}
     if args.vs:
+        sides = files[: len(args.scores)], files[len(args.scores) :]
+        for side in sides:
+            scores.require_seeds(side)
+            for file in side:  # files of one name are drawn as seeds
+                file.name = f"{side[0].path} and {len(side) - 1} more".removesuffix(" and 0 more")
+        scores.cut(files, scores.shared(files))
         results["comparison"] = compare(*sides)
 
     perturbations = {}
     for file in files:
         file.rows = analyse(file.pairs, scores.subsets(file.pairs))
-        results["files"][file.path] = {"extent": scores.extent(file.pairs), "rows": file.rows}
+        result = {"extent": scores.extent(file.pairs), "rows": file.rows}
         if curves := scores.trajectories(file.pairs):
-            perturbations[file.path] = perturbation_tests(curves, file.pairs[0].possible)
-            results["files"][file.path]["perturbations"] = perturbations[file.path]
+            tests = perturbation_tests(curves, file.pairs[0].possible)
+            result["perturbations"] = perturbations[file.path] = tests
+        results["files"][file.path] = result
 
     # Several files get a suffix, so that no command overwrites another's results.
     suffix = f"-{zlib.crc32(repr([args.scores, args.vs]).encode()):08x}" if len(files) > 1 else ""
     out = args.out or Path(f"{args.scores[0].removesuffix('.jsonl')}-stats{suffix}")
-
-    scores.tell_apart(files)
-    for side in sides if args.vs else []:
-        for file in side:  # files of one name are drawn as seeds
-            file.name = f"{side[0].path} and {len(side) - 1} more".removesuffix(" and 0 more")
 
     # Write first and print after, so that the files exist even if no one reads to the end.
     out.mkdir(parents=True, exist_ok=True)

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common import tables
-from common.scores import BASELINES, Files, Line, extent
+from common.scores import BASELINES, Files, Line, extent, split
 from common.tables import Result
 
 Frames = Sequence[np.ndarray] | np.ndarray  # each (H, W, 3), as uint8
 Marks = dict[str, Any]  # what a legend shows for each label
 
-SLIDE = (12, 6.75)  # inches, at 16:9
 STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -38,16 +37,17 @@ COLOURS = {  # whatever is there for comparison is grey
     "visual": "C0",
     "physical": "C3",
 }
+DOTS = 3000  # as many as a panel can show
 ACCURACY = "pair accuracy, % (chance is 50)"
 
 
 @contextmanager
-def drawing(path: Path, title: str = "", height: float = SLIDE[1]) -> Iterator[Any]:
-    """A figure to draw on, which is then saved. It leaves matplotlib's settings alone."""
+def drawing(path: Path, title: str = "", height: float = 6.75) -> Iterator[Any]:
+    """A slide to draw on, which is then saved. It leaves matplotlib's settings alone."""
     import matplotlib.figure  # slow to import, so only when all else has gone well
 
     with matplotlib.rc_context(STYLE):
-        figure = matplotlib.figure.Figure((SLIDE[0], height), layout="constrained")
+        figure = matplotlib.figure.Figure((12, height), layout="constrained")  # inches
         figure.suptitle(wrapped(title, 100))
         yield figure
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -90,12 +90,8 @@ Panel = dict[str, dict[Any, Sequence[float]]]  # by series and then by x: value,
 
 def over_seeds(points: list[Point]) -> dict[str, Panel]:
     """Seeds become their mean with 1.96 SD on either side, as the paper draws them."""
-    places = defaultdict(list)
-    for point in points:
-        places[point.panel, point.series, point.x].append(point)
-
     panels: dict[str, Panel] = defaultdict(lambda: defaultdict(dict))
-    for seeds in places.values():
+    for seeds in split(points, lambda point: (point.panel, point.series, point.x)).values():
         series, x, value, low, high, panel = seeds[0]
         if len(seeds) > 1:
             values = np.array([seed.value for seed in seeds])
@@ -129,7 +125,7 @@ def chart(
             if ylabel == ACCURACY:
                 plot.axhline(50, color="k", linestyle="--", linewidth=1)
                 plot.set_ylim(0 if len(panels) > 1 else None, 108)
-        figure.supylabel(ylabel, fontsize=12)
+        figure.supylabel(ylabel)
         legend(figure, marks)
     print(f"Drew {path}")
 
@@ -147,7 +143,7 @@ def bars(plot: Any, panel: Panel, colours: dict[str, str]) -> Marks:
         if len(panel) * len(clusters) <= 40:
             plot.bar_label(marks[name], fmt="%.0f", fontsize=10)
     labels = [wrapped(x, 12) for x in clusters]
-    plot.set_xticks(range(len(labels)), labels, fontsize=11, rotation=90 if len(labels) > 11 else 0)
+    plot.set_xticks(range(len(labels)), labels, rotation=90 if len(labels) > 11 else 0)
     return marks
 
 
@@ -187,23 +183,17 @@ def surprise(
 
     A strip's frames are evenly spread over its video, so each stands above its own time.
     """
-    heights = [1, 1, 2, 1.2, 1] if heat else [1] * len(lines) + [2]
-    with drawing(path, title, height=9.5 if heat else SLIDE[1]) as figure:
+    # A ring and a cross both stay in view where two curves coincide.
+    styles = {"possible": "C0o-", "impossible": "C3x-"} if len(lines) == 2 else {"video": "k.-"}
+    heights = [1] * len(lines) + ([2, 1, 1] if heat else [2])
+    with drawing(path, title, height=1.6 * sum(heights)) as figure:
         plots = figure.subplots(len(heights), height_ratios=heights)
         plot = plots[len(lines)]
-        # A ring and a cross both stay in view where the two curves coincide.
-        styles = {"possible": "C0o-", "impossible": "C3x-"}
         marks = {}
-        if len(lines) == 1:
-            styles = {"their minimum": "k.-"}
-            for context, curve in zip(lines[0]["contexts"], lines[0]["surprise"]):
-                middles = np.mean(lines[0]["spans"], axis=1)
-                [marks[f"{context} frames of context"]] = plot.plot(middles, curve, ".-", alpha=0.5)
-
         for name, line, frames, above in zip(styles, lines, strips, plots):
-            strip(above, frames, name if len(lines) == 2 else "")
+            strip(above, frames, name)
             spans = np.array(line["spans"])
-            curve = np.min(line["surprise"], axis=0)
+            curve = np.min(line["surprise"], axis=0)  # over the contexts
             [marks[name]] = plot.plot(spans.mean(axis=1), curve, styles[name], fillstyle="none")
         marks["peak window"] = plot.axvspan(*spans[curve.argmax()], color="gold", alpha=0.2)
         plot.set(xlim=(0, spans.max()), xlabel=f"{unit}, at the window's middle", ylabel="surprise")
@@ -212,25 +202,27 @@ def surprise(
             heat_map(heat, unit, *plots[3:])
 
 
-def strip(plot: Any, frames: Frames, label: str) -> list[Any]:
-    """Frames from left to right, over the plot's whole width. Gives the axes of each."""
+def strip(plot: Any, frames: Frames, label: str) -> None:
+    """Frames from left to right, over the plot's whole width, each in axes of its own."""
     plot.set(xticks=[], yticks=[], frame_on=False, ylabel=label)
-    screens = []
     for i, frame in enumerate(frames):
         screen = plot.inset_axes([i / len(frames), 0, 0.97 / len(frames), 1])
         screen.imshow(frame)
         screen.set_axis_off()
-        screens.append(screen)
-    return screens
+
+
+def tints(gaps: np.ndarray) -> np.ndarray:
+    """RGBA colours to lay over frames: red above 0 and blue below, and the stronger the further."""
+    opacity = 0.65 * abs(gaps) / (abs(gaps).max() or 1)
+    return np.stack([gaps > 0, 0 * gaps, gaps < 0, opacity], axis=-1)
 
 
 def heat_map(heat: Heat, unit: str, where: Any, when: Any) -> None:
     """Each token's gap as a colour on its frame, and each time step's mean gap as a bar below."""
     where.set_title("Impossible minus possible: red is more surprising, and blue less")
-    scaled = heat.gaps / (np.abs(heat.gaps).max() or 1)
-    for screen, gap in zip(strip(where, heat.frames, "where"), scaled):
-        whole = screen.images[0].get_extent()
-        screen.imshow(gap, cmap="bwr", clim=(-1, 1), alpha=0.8 * np.abs(gap), extent=whole)
+    strip(where, heat.frames, "where")
+    for screen, colours in zip(where.child_axes, tints(heat.gaps)):
+        screen.imshow(colours, extent=screen.images[0].get_extent())
 
     times = [f"{time:.4g}" for time in heat.times]
     when.bar(range(len(times)), heat.gaps.mean(axis=(1, 2)), color="C3", tick_label=times)
@@ -241,15 +233,12 @@ def heat_map(heat: Heat, unit: str, where: Any, when: Any) -> None:
 
 
 def accuracies(files: Files, path: Path) -> None:
-    """By property, with a panel for each condition."""
+    """Each file's accuracy by property, and overall."""
     points = []
     for file in files:
-        for name, cells in tables.layout(file.pairs).items():
-            for condition, row in cells.items():
-                points.append(Point(file.name, name, **file.accuracy(row), panel=condition))
-    points.sort(key=lambda point: point.panel, reverse=True)  # visible, occluded, all
+        points += [Point(file.name, row, **file.accuracy(row)) for row in tables.layout(file.pairs)]
     extents = sorted({extent(file.pairs) for file in files})
-    chart(bars, points, path, "On " + ", and ".join(extents), columns=1)
+    chart(bars, points, path, "On " + ", and ".join(extents))
 
 
 def perturbations(results: Result, path: Path) -> None:
@@ -266,33 +255,19 @@ def perturbations(results: Result, path: Path) -> None:
 
 def probes(results: Result, shown: Result, path: Path) -> None:
     """Predicted against true: a column for each of the first six quantities, a row a probe."""
-    drawable = [name for name in shown if shown[name]]
-    names = drawable[:6]
-    with drawing(
-        path, f"Predicted against true, for {len(names)} of {len(drawable)} quantities"
-    ) as figure:
+    names = [name for name in shown if shown[name]][:6]
+    title = "Predicted against true z-scores, for up to six quantities. r is the trained encoder's."
+    with drawing(path, title) as figure:
         marks = {}
         for name, column in zip(names, figure.subplots(2, len(names), squeeze=False).T):
+            true = np.ravel(shown[name]["true"])[:DOTS]  # all its dimensions together
             # The baseline is drawn first, so that it lies behind.
-            encoders = [
-                ("untrained", shown[name].get("untrained"), results[name].get("untrained", {})),
-                ("trained", shown[name], results[name]),
-            ]
-            for kind, title, plot in zip(("linear", "mlp"), ("linear", "MLP"), column):
-                heading = f"{wrapped(name, 22)}\n{title} probe"
-                for label, predictions, result in encoders:
+            encoders = {"untrained": shown[name].get("untrained"), "trained": shown[name]}
+            for kind, plot in zip(("linear", "mlp"), column):
+                for label, predictions in encoders.items():
                     if predictions:
-                        points = some(shown[name]["true"]), some(predictions[kind])
+                        points = true, np.ravel(predictions[kind])[:DOTS]
                         marks[label] = plot.scatter(*points, s=5, color=COLOURS.get(label, "C0"))
-                        heading += f"\n{label}: r = {result[kind]['r']:.2f}"
-                        heading += " (linear)" if result[kind].get("linear_only") else ""
                 plot.axline((0, 0), slope=1, color="k", linewidth=0.6)
-                plot.set_title(heading, fontsize=9)
-            plot.set_xlabel("true, z-score")
+                plot.set_title(f"{wrapped(name, 20)}\n{kind}: r = {results[name][kind]['r']:.2f}")
         legend(figure, marks)
-
-
-def some(values: Any) -> np.ndarray:
-    """No more of a quantity's values than a panel can show, with all its dimensions together."""
-    flat = np.asarray(values)[:, :10]
-    return flat[:: 1 + flat.size // 3000].ravel()

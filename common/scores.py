@@ -8,11 +8,12 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, field, replace
-from itertools import chain, combinations
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain, combinations, product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,6 +24,7 @@ BASELINES = ("untrained", "copy", "copy-latents")  # as a line's "model"
 PERTURBATIONS = ("visual", "physical")  # the groups of LeWorldModel's test
 
 Line = dict[str, Any]
+Item = TypeVar("Item")
 
 
 class Pair(NamedTuple):
@@ -38,12 +40,6 @@ class Pair(NamedTuple):
         if self.impossible.get("dataset") == "inflevel":  # older files have a scene for each camera
             return inflevel_event(scene)
         return scene
-
-    @property
-    def properties(self) -> set[str]:
-        """A property that is called "overall" must not displace that row of a table."""
-        names = self.impossible.get("properties", [])
-        return {"property overall" if name == "overall" else name for name in names}
 
 
 @dataclass
@@ -61,6 +57,14 @@ class File:
 Files = list[File]
 
 
+def split(items: list[Item], key: Callable[[Item], Any]) -> dict[Any, list[Item]]:
+    """The items, in a list for each value of the key."""
+    lists = defaultdict(list)
+    for item in items:
+        lists[key(item)].append(item)
+    return lists
+
+
 def inflevel_event(video: str) -> str:
     """InfLevel films each event with three cameras. This is a video's name without its camera."""
     return re.sub(r"\b(center|left|right)__", "", video)
@@ -69,10 +73,10 @@ def inflevel_event(video: str) -> str:
 # ---- Reading -------------------------------------------------------------------------------------
 
 NAMES = ("video", "pair", "scene", "group", "dataset", "model", "run", "checksum")
-LISTS: dict[str, Any] = {"contexts": int | float, "properties": str, "tags": str}  # of what
 TYPES: dict[str, Any] = {
     **dict.fromkeys(NAMES, str),
-    **dict.fromkeys(LISTS, list),
+    "properties": list,
+    "tags": list,
     "possible": bool,
     "settings": dict,
     "step": int | float,
@@ -103,17 +107,8 @@ def read(path: Path | str) -> list[Line]:
         text = data.decode(json.detect_encoding(data))  # PowerShell's > writes UTF-16
     except UnicodeError:
         raise BadInput(f"{path}: is not text in UTF-8; save it as that") from None
-
-    lines: list[Line] = []
-    for number, row in enumerate(text.split("\n"), 1):
-        if row.strip():
-            line = parse(row, path, number)
-            # Much of a line repeats the one before. Holding that once halves a large file's memory.
-            for key in ("starts", "spans", "settings"):
-                if lines and key in line and line[key] == lines[-1].get(key):
-                    line[key] = lines[-1][key]
-            lines.append(line)
-    return lines
+    rows = enumerate(text.split("\n"), 1)
+    return [parse(row, path, number) for number, row in rows if row.strip()]
 
 
 def parse(row: bytes | str, path: Path | str, number: int) -> Line:
@@ -143,23 +138,19 @@ def parse(row: bytes | str, path: Path | str, number: int) -> Line:
 
 def lacking(line: Line) -> str | None:
     """What a line needs and does not have, if anything."""
-    keys = {"video", "contexts", *line}
-    if "pair" in line or "possible" in line:
+    keys = {"video", *line}
+    if keys & {"pair", "possible"}:
         keys |= {"pair", "possible", "scene", "group"}
     for key, kind in TYPES.items():
         if key in keys and not isinstance(line.get(key), kind):
             return f'a "{key}" of type {getattr(kind, "__name__", kind)}'
-    for key, kind in LISTS.items():
-        if not all(isinstance(item, kind) for item in line.get(key, [])):
-            return f'a list of {"names" if kind is str else "numbers"} as its "{key}"'
 
-    try:  # np.isfinite refuses text, even "0.5"
-        finite = np.isfinite(line.get("surprise", []))
-    except (TypeError, ValueError):
-        finite = np.empty(0)
-    if finite.shape[:-1] != (len(line["contexts"]),) or not finite.size or not finite.all():
-        return 'a "surprise" with an equally long row of finite numbers for each context'
-    return None
+    with suppress(KeyError, TypeError, ValueError):  # np.isfinite refuses text, even "0.5"
+        (contexts,) = np.isfinite(line["contexts"]).shape
+        finite = np.isfinite(line["surprise"])
+        if finite.shape[:-1] == (contexts,) and finite.size and finite.all():
+            return None
+    return 'a "surprise" with an equally long row of finite numbers for each number in "contexts"'
 
 
 def pair_up(lines: list[Line], path: Path | str) -> list[Pair]:
@@ -173,12 +164,9 @@ def pair_up(lines: list[Line], path: Path | str) -> list[Pair]:
     if found := differences({line["video"]: origin(line) for line in labelled}, *names):
         raise BadInput(f"{path}: mixes two models or protocols ({found}); give each its own file")
 
-    by_name = defaultdict(list)
-    for line in labelled:
-        by_name[line["pair"]].append(line)
+    labelled.sort(key=lambda line: not line["possible"])
     pairs = []
-    for name, videos in sorted(by_name.items()):
-        videos.sort(key=lambda line: not line["possible"])
+    for name, videos in sorted(split(labelled, lambda line: line["pair"]).items()):
         if [line["possible"] for line in videos] != [True, False]:
             raise BadInput(f"{path}: pair {name} needs one possible video and one impossible")
         pairs.append(Pair(*videos))
@@ -190,8 +178,8 @@ def pair_up(lines: list[Line], path: Path | str) -> list[Pair]:
 
 def extent(pairs: list[Pair]) -> str:
     """How many pairs of what, so that a part of a set is never reported as the whole."""
-    dataset = pairs[0].impossible.get("dataset") or "the set"
-    whole = max(pair.impossible.get("whole") or 0 for pair in pairs)  # a folder may have grown
+    dataset = pairs[0].impossible.get("dataset", "the set")
+    whole = max(pair.impossible.get("whole", 0) for pair in pairs)  # a folder may have grown
     if len(pairs) < whole:
         return f"a part of {dataset}: {len(pairs):,} of its {whole:,.0f} pairs"
     return f"{counted(len(pairs), 'pair')} of {dataset}".removesuffix(" of the set")
@@ -206,13 +194,12 @@ def subsets(pairs: list[Pair]) -> dict[str, list[np.ndarray]]:
     pooled = not trajectories(pairs).keys() >= set(PERTURBATIONS)
 
     rows: dict[str, dict[str, list[int]]] = defaultdict(dict)
-    for index, pair in enumerate(pairs):
-        group = pair.impossible["group"]
-        names = ["overall", *sorted(pair.properties)] if pooled else []
-        for name in [*names, f"group {group}"]:
-            rows[name].setdefault(group, []).append(index)
-            for tag in dict.fromkeys(pair.impossible.get("tags", [])):
-                rows[f"{name}, {tag}"].setdefault(group, []).append(index)
+    for index, (_, video) in enumerate(pairs):
+        group = video["group"]
+        names = ["overall", *sorted(map(str, video.get("properties", [])))] if pooled else []
+        endings = ["", *map(", {}".format, video.get("tags", []))]
+        for name, ending in dict.fromkeys(product([*names, f"group {group}"], endings)):
+            rows[name + ending].setdefault(group, []).append(index)
 
     for name in list(rows):  # a group that is also a property is listed once, as the property
         if rows.get(f"group {name}") == rows.get(name):
@@ -222,26 +209,24 @@ def subsets(pairs: list[Pair]) -> dict[str, list[np.ndarray]]:
 
 def trajectories(pairs: list[Pair]) -> dict[str, np.ndarray]:
     """A perturbation test's curves by kind, each (scenes, steps). Empty for any other scores."""
-    # surprise.py gives a user's own videos a checksum and no data set, however they are named.
-    if "checksum" in pairs[0].impossible and "dataset" not in pairs[0].impossible:
-        return {}
-    if len({len(line["surprise"][0]) for pair in pairs for line in pair}) > 1:
-        return {}
-
     curves: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
     for pair in pairs:
-        # A scene has one untouched trajectory, which is perturbed once in each way.
         kind = pair.impossible["group"]
+        # surprise.py gives a user's own videos a checksum and no data set, however they are named.
+        own = "checksum" in pair.impossible and "dataset" not in pair.impossible
+        lengths = {len(line["surprise"][0]) for line in pair + pairs[0]}
+        if kind not in PERTURBATIONS or own or len(lengths) > 1:
+            return {}
+
+        # A scene has one untouched trajectory, which is perturbed once in each way.
         possible, impossible = (np.min(line["surprise"], axis=0) for line in pair)
         untouched = curves["untouched"].setdefault(pair.scene, possible)
-        same = np.allclose(possible, untouched, rtol=1e-2)
-        if kind not in PERTURBATIONS or pair.scene in curves[kind] or not same:
+        if pair.scene in curves[kind] or not np.allclose(possible, untouched, rtol=1e-2):
             return {}
         curves[kind][pair.scene] = impossible
 
     scenes = sorted(set.intersection(*map(set, curves.values())))
-    kinds = [kind for kind in ("untouched", *PERTURBATIONS) if scenes and kind in curves]
-    return {kind: np.array([curves[kind][scene] for scene in scenes]) for kind in kinds}
+    return {kind: np.array([curves[kind][scene] for scene in scenes]) for kind in curves if scenes}
 
 
 # ---- Which files may stand together. A name is not the thing, so this goes by their lines. -------
@@ -251,10 +236,10 @@ NETWORK = ("model", "run", "step", "weights", "seed")  # who scored, as against 
 
 def origin(line: Line) -> dict[str, Any]:
     """All that a line says of the model and the protocol that made it."""
-    facts = {key: line.get(key) for key in ("model", "run", "step", "weights")}
+    facts = {key: line.get(key) for key in NETWORK}
     if facts["model"]:
         facts["baseline"] = facts["model"] if facts["model"] in BASELINES else None
-    for key, value in (line.get("settings") or {}).items():
+    for key, value in line.get("settings", {}).items():
         facts[key] = round(value, 6) if isinstance(value, float) else value  # pandas drops digits
     return facts | {"contexts": line["contexts"]}
 
@@ -280,7 +265,7 @@ def why_not_seeds(files: Files) -> str:
     """Why these files cannot be independent runs of one recipe. Empty if they can."""
     for first, second in combinations(files, 2):
         a, b = first.origin, second.origin
-        same = {key for key in NETWORK if a.get(key) == b.get(key)}
+        same = {key for key in NETWORK if a[key] == b[key]}
         if a["weights"] and same >= {"weights", "seed"}:
             return f"{first.path} and {second.path} come from the same weights"
         one_run = "run" in same and (a["run"] or "model" in same)
@@ -306,19 +291,17 @@ def shared(files: Files) -> set[str]:
     return names
 
 
-def cut(files: Files, names: set[str]) -> Files:
-    """The files with only these pairs, which they share."""
+def cut(files: Files, names: set[str]) -> None:
+    """Leave the files only these pairs, which they share."""
     if not names:
         raise BadInput(
-            f"{', '.join(file.path for file in files)}: have no pair in common, by names and "
-            "checksums; score the same videos with each model"
+            f"{files[0].path} and the other files have no pair in common, by names and checksums; "
+            "score the same videos with each model"
         )
-    if any(len(file.pairs) > len(names) for file in files):
-        print(f"The files cover different videos: only the {len(names):,} pairs in all are used.")
-    return [
-        replace(file, pairs=[pair for pair in file.pairs if pair.possible["pair"] in names])
-        for file in files
-    ]
+    for file in files:
+        if len(file.pairs) > len(names):
+            print(f"{file.path}: only the {len(names):,} pairs in all the files are used.")
+            file.pairs = [pair for pair in file.pairs if pair.possible["pair"] in names]
 
 
 def tell_apart(files: Files) -> None:

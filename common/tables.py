@@ -16,7 +16,6 @@ HOW_TO_READ = (
     "Pair accuracy is the percentage of pairs in which the impossible video is the more "
     "surprising, so chance is 50. Overall, every group of videos weighs the same. "
 )
-PAPERS = "The paper's protocol picks the best context on the test videos, which favours any model. "
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -54,9 +53,9 @@ def layout(pairs: list[Pair]) -> dict[str, dict[str, str]]:
     """By property and then overall, and by condition and then "all": a name in scores.subsets."""
     subsets = scores.subsets(pairs)
     names = set()
-    for pair in pairs:
+    for _, video in pairs:
         # A group stands in for its properties where it has none, or where they have no rows.
-        names |= pair.properties & subsets.keys() or {f"group {pair.impossible['group']}"}
+        names |= subsets.keys() & video.get("properties", []) or {f"group {video['group']}"}
 
     rows = {}
     for name in [*sorted(names), *subsets.keys() & {"overall"}]:
@@ -116,18 +115,17 @@ def accuracies(pairs: list[Pair], accuracy: dict[str, float]) -> None:
 
 
 def stats(files: Files) -> None:
-    """Files that cover the same videos stand side by side."""
-    while files:
-        alike: Files = []
+    """Files stand side by side if they all cover the same videos."""
+    if {len(file.pairs) for file in files} == {len(scores.shared(files))}:
+        report(files)
+    else:
+        paragraph("The files cover different videos, and cannot be compared as they are.")
         for file in files:
-            joined = [*alike, file]
-            if len(scores.shared(joined)) == len(file.pairs) == len(joined[0].pairs):
-                alike = joined
-        report(alike)
-        files = [file for file in files if file not in alike]
-        if files:
-            paragraph("The next files cover different videos, and cannot be compared with those.")
-    paragraph(HOW_TO_READ + PAPERS + "AUROC tells single videos apart by their Max surprise.")
+            report([file])
+    paragraph(
+        HOW_TO_READ + "The paper's protocol picks the best context on the test videos, which "
+        "favours any model. AUROC tells single videos apart by their Max surprise."
+    )
 
 
 def report(files: Files) -> None:
@@ -145,7 +143,7 @@ def report(files: Files) -> None:
         rows = {name: first.rows[name] for name in [*layout(first.pairs), *tags]}
     body = []
     for name, row in rows.items():
-        others = [f"{row['paper']:.1f}", f"{row['max']['auroc']['value']:.1f}"]
+        others = map("{:.1f}".format, [row["paper"], row["max"]["auroc"]["value"]])
         body.append([name, str(row["pairs"]), interval(row["avg"]["accuracy"]), *others])
     if body:
         print(table(["", "pairs", "accuracy [95% interval]", "paper's protocol", "AUROC"], body))
@@ -179,7 +177,7 @@ def comparison(result: Result, files: Files) -> None:
     names = layout(files[0].pairs)
     if "paired" in result:
         body = []
-        for name in filter(result["paired"].get, names):
+        for name in names:
             row = result["paired"][name]
             means = map("{:.1f}".format, row["means"])
             body.append([name, *means, interval(row["difference"]), f"{row['p']:.2g}"])
@@ -191,7 +189,7 @@ def comparison(result: Result, files: Files) -> None:
     else:
         for key, title in [("headline", "pair accuracy"), ("paper", "paper's protocol")]:
             body = []
-            for name in filter(result[key].get, names):
+            for name in names:
                 row = result[key][name]
                 means = map("{:.1f} ({:.1f})".format, row["means"], row["sds"])
                 body.append([name, *means, interval(row["g"]) if "g" in row else "", test(row)])
@@ -206,16 +204,13 @@ def comparison(result: Result, files: Files) -> None:
 def probes(results: Result) -> None:
     body = []
     for name, result in results.items():
+        if "note" in result:
+            print(f"{name}: {result['note']}")
         for label, row in [(name, result), ("  untrained", result.get("untrained", {}))]:
             if "linear" in row:
                 cells = [label]
                 for fit in (row["linear"], row["mlp"]):
-                    mark = "*" if fit.get("linear_only") else " "
-                    cells += [f"{fit['mse']:.3f}{mark}", f"{fit['r']:.3f}{mark}"]
-                body.append(cells)
-    print(table(["on held-out episodes", "linear MSE", "linear r", "MLP MSE", "MLP r"], body))
-    if any(cells[-1].endswith("*") for cells in body):
-        print("* The MLP never beat the linear probe, so this is the linear probe's result.")
-    for name, result in results.items():
-        if "note" in result:
-            print(f"{name}: {result['note']}")
+                    cells += [f"{fit['mse']:.3f}", f"{fit['r']:.3f}"]
+                remark = "(the MLP never beat linear)" if row["mlp"]["linear_only"] else ""
+                body.append([*cells, remark])
+    print(table(["on held-out episodes", "linear MSE", "linear r", "MLP MSE", "MLP r", ""], body))

@@ -3,7 +3,6 @@
     python -m extras.figures runs/L/*.jsonl --out figures/      # Figures 1A, 2A, 2B, 3, S1, S4, S6
     python -m extras.figures --model V-JEPA seed*/toy.jsonl --model untrained untrained*.jsonl
     python -m extras.figures --emergence runs/toy/toy-scenes75*.jsonl    # along training
-    python -m extras.figures --emergence --model future a*.jsonl --model block b*.jsonl
     python -m extras.figures --noise --model latent a*.jsonl --model pixels b*.jsonl
     python -m extras.figures --log runs/L/log.jsonl             # is it learning?
     python -m extras.figures --masks                            # what each kind of mask hides
@@ -15,10 +14,7 @@ its bootstrap interval. 2A needs a model named untrained, and 2B scores of IntPh
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -26,39 +22,35 @@ import stats
 from common import cli, plots, scores, tables
 from common.cli import BadInput
 from common.plots import Point, bars, chart, lines
-from common.scores import File, Files
+from common.scores import File, Files, split
 
 
-def split(files: Files, key: Callable[[File], Any]) -> dict[Any, Files]:
-    sets = defaultdict(list)
-    for file in files:
-        sets[key(file)].append(file)
-    return sets
-
-
-def measured(files: Files, shared: set[str], *rows: str) -> Files:
-    """Files drawn together are measured on the same pairs, under the first one's labels."""
-    files = scores.cut(files, shared)
+def measure(files: Files, rows: list[str]) -> None:
+    """Files that are drawn together are measured under the first one's labels."""
     tables.settings(files, "noise")  # other noise makes other videos, which only --noise joins
-    names = rows or tables.layout(files[0].pairs)
     subsets = scores.subsets(files[0].pairs)
-    drawn = {name: subsets[name] for name in subsets if name.removesuffix(", uncut") in names}
+    drawn = {name: subsets[name] for name in subsets if name.removesuffix(", uncut") in rows}
     for file in files:
         file.rows = stats.analyse(file.pairs, drawn)
-    return files
 
 
 # ---- The paper's figures -------------------------------------------------------------------------
 
 
-def papers_figures(every: Files, named: list[str], out: Path) -> None:
+def papers_figures(every: Files, models: list[str], out: Path) -> None:
     overall = []
     for name, files in split(every, dataset).items():
-        name_models(files, named)
-        files = measured(files, scores.shared(files))
+        # Files of one name are seeds if --model says so, or if they are untrained and scored alike.
+        for model, namesakes in split(files, lambda file: file.name).items():
+            if model in models:
+                scores.require_seeds(namesakes)
+            elif model != "untrained" or scores.why_not_seeds(namesakes):
+                scores.tell_apart(namesakes)
+        scores.cut(files, scores.shared(files))
+        rows = list(tables.layout(files[0].pairs))
+        measure(files, rows)
         title = f"{name} (a part)" if scores.extent(files[0].pairs).startswith("a part") else name
         ending = re.sub(r"\W+", "-", name) + ".png"
-        rows = list(tables.layout(files[0].pairs))
 
         accuracies, by_context, relabelled = [], [], []
         for file in files:
@@ -88,22 +80,7 @@ def dataset(file: File) -> str:
 
 
 def noise_of(file: File) -> float:
-    return file.origin.get("noise") or 0.0
-
-
-def name_models(files: Files, named: list[str]) -> None:
-    """A file outside any --model stands alone, but untrained networks scored alike are seeds."""
-    untrained: Files = []
-    names = [file.name for file in files]
-    for file in files:
-        if file.path in named:
-            continue
-        if file.name == "untrained" and not scores.why_not_seeds([*untrained, file]):
-            untrained.append(file)
-        elif names.count(file.name) > 1:
-            file.name = file.path
-    for seeds in split(files, lambda file: file.name).values():
-        scores.require_seeds(seeds)
+    return file.origin.get("noise") or 0
 
 
 def gains(accuracies: list[Point]) -> list[Point]:
@@ -153,22 +130,20 @@ PEOPLE = {
 def figure_2b(files: Files, path: Path, title: str) -> None:
     """The two errors of IntPhys's leaderboard, by Avg and by Max, beside people's."""
     subsets = scores.subsets(files[0].pairs)
-    errors = []
+    points = []
     for name, people in PEOPLE.items():
         if groups := subsets.get("group " + name.replace(" ", ", ")):
+            errors: stats.Result = {"people (test set)": people}
             for file in files:
                 avg, highest, _, scenes = stats.summarise(file.pairs)
-                for measure, surprise in [("Avg", avg), ("Max", highest)]:
+                for label, surprise in [("Avg", avg), ("Max", highest)]:
                     # Relative error compares whole scenes, and is not 100 less the pair accuracy.
                     right = 100 * stats.wins(stats.scene_means(surprise, scenes, *groups)).mean()
                     area = stats.percentage(stats.auroc(surprise, groups), groups)
-                    errors.append((f"{file.name}, {measure}", name, 100 - right, 100 - area))
-            errors.append(("people (test set)", name, *people))
-
-    points = []
-    for series, name, relative, absolute in errors:
-        points.append(Point(series, name, relative, panel="relative"))
-        points.append(Point(series, name, absolute, panel="absolute"))
+                    errors[f"{file.name}, {label}"] = 100 - right, 100 - area
+            for series, (relative, absolute) in errors.items():
+                points.append(Point(series, name, relative, panel="relative"))
+                points.append(Point(series, name, absolute, panel="absolute"))
     title += ": models were scored on the dev set, and people on the test set"
     chart(bars, points, path, title, ylabel="error, %", columns=1)
 
@@ -182,40 +157,26 @@ def figure_2b(files: Files, path: Path, title: str) -> None:
 # ---- Accuracy as one thing changes ---------------------------------------------------------------
 
 
-def emergence(runs: dict[str, Files], path: Path) -> None:
-    """Each property's accuracy along one run, or the overall accuracy of several, and baselines."""
-    steps = set()
-    for name, run in runs.items():
-        if name in scores.BASELINES:
-            scores.require_seeds(run)
-        else:
-            steps |= steps_of(run)
-    if len(steps) < 2:
-        raise BadInput("--emergence needs two steps or more of a run; see train.py --keep-every")
-
-    files = list(chain(*runs.values()))
-    files = measured(files, scores.shared(files))
-    points = []
-    for file in files:
-        if len(runs) == 1:
-            for row in tables.layout(files[0].pairs):
-                points.append(Point(row, file.origin["step"], file.accuracy(row)["value"]))
-        else:  # a baseline does not learn, so its line is level
-            for step in steps if file.name in scores.BASELINES else [file.origin["step"]]:
-                points.append(Point(file.name, step, **file.accuracy("overall")))
-    chart(lines, points, path, f"On {scores.extent(files[0].pairs)}", "training step")
-
-
-def steps_of(run: Files) -> set[int]:
-    """One curve must come from one run, scored in one way."""
+def emergence(run: Files, path: Path) -> None:
+    """Each property's accuracy along one run."""
     if found := scores.unlike(run, "step", "weights", "dtype"):
-        raise BadInput(f"{found}; a curve of --emergence is of one run, scored in one way")
-    steps: set[int] = set()
-    for file in run:
-        if file.origin["step"] in {None, *steps}:
-            raise BadInput(f'{file.path}: has no "step" of its own; leave it out of --emergence')
-        steps.add(file.origin["step"])
-    return steps
+        raise BadInput(f"{found}; --emergence draws one run, scored in one way")
+    steps = [file.origin["step"] for file in run]
+    if len(set(steps) - {None}) < max(2, len(run)):
+        raise BadInput(
+            f'--emergence needs two files or more, each with a "step" of its own, and got {steps}; '
+            "see train.py --keep-every"
+        )
+
+    scores.cut(run, scores.shared(run))
+    pairs = run[0].pairs
+    subsets = scores.subsets(pairs)
+    rows = tables.layout(pairs)
+    points = []
+    for step, file in zip(steps, run):
+        surprise = stats.summarise(file.pairs).avg
+        points += [Point(row, step, stats.pair_accuracy(surprise, subsets[row])) for row in rows]
+    chart(lines, points, path, f"On {scores.extent(pairs)}", "training step")
 
 
 def noise(files: Files, path: Path) -> None:
@@ -226,7 +187,8 @@ def noise(files: Files, path: Path) -> None:
     for seeds in split(files, lambda file: (file.name, noise_of(file))).values():
         scores.require_seeds(seeds)
     # Noise changes a video's checksum, so from one level to another only the names can agree.
-    files = measured(files, set.intersection(*map(scores.shared, levels)), "overall")
+    scores.cut(files, set.intersection(*map(scores.shared, levels)))
+    measure(files, ["overall"])
     points = [Point(file.name, noise_of(file), **file.accuracy("overall")) for file in files]
     chart(lines, points, path, f"Overall, on {scores.extent(files[0].pairs)}", "noise")
 
@@ -249,10 +211,10 @@ def training_curves(log: str, path: Path) -> None:
         *text, _ = Path(log).read_bytes().split(b"\n")  # the run may be writing its last line
         rows = [json.loads(row) for row in text]
         steps = [row["step"] for row in rows]
-    except (ValueError, KeyError, TypeError) as error:
-        raise BadInput(f"{log}: not a training log; pass a run's log.jsonl") from error
-    if not rows:
-        raise BadInput(f"{log}: has no steps yet; wait for the run")
+    except (ValueError, KeyError, TypeError):
+        steps = []
+    if not steps:
+        raise BadInput(f"{log}: not a training log with any steps; pass a run's log.jsonl")
 
     collapsed = [row["step"] for row in rows if row.get("collapsed")]
     title = f"The targets had collapsed, first at step {collapsed[0]}" if collapsed else ""
@@ -293,45 +255,41 @@ def main() -> None:
     add = parser.add_argument
     add("scores", nargs="*", help="scores files, each a model of its own")
     add("--model", nargs="+", action="append", default=[], help="a name, and then its scores files")
-    add("--emergence", nargs="*", help="one run at several steps; or none, for each --model's run")
+    add("--emergence", nargs="+", default=[], help="the scores of one run at several steps")
     add("--noise", action="store_true", help="draw the scores against their noise, as noise.png")
     add("--log", help="a run's log.jsonl, to draw as training.png")
     add("--masks", action="store_true", help="draw every kind of mask, as masks.png")
     add("--out", type=Path, help="a folder (default: figures/ beside the first input)")
     args = parser.parse_args()
 
-    # A run's *.jsonl takes in its training log as well, and perhaps videos that have no partner.
-    logs = [path for path in args.scores if Path(path).name == "log.jsonl"]
-    loose = [path for path in args.scores if path not in logs]
-    log = args.log or next(iter(logs), None)
     if any(len(words) < 2 for words in args.model):
         parser.error("--model takes a name, and then that model's scores files")
     named = [path for _, *paths in args.model for path in paths]
-    inputs = [*loose, *named, *(args.emergence or []), *filter(None, [log])]
-    if not inputs and not args.masks:
+    first = next(iter(args.scores + named + args.emergence), args.log)
+    if not first and not args.masks:
         parser.error("nothing to draw")
-    out = args.out or Path(next(iter(inputs), ".")).parent / "figures"
+    out = args.out or Path(first or ".").parent / "figures"
 
+    # A run's *.jsonl takes in its training log as well, and perhaps videos that have no partner.
+    loose = [path for path in args.scores if Path(path).name != "log.jsonl"]
     files = scores.load(named + loose, may_lack_pairs=loose)
-    for file, name in zip(files, [name for name, *paths in args.model for _ in paths]):
+    models = [name for name, *paths in args.model for _ in paths]
+    for file, name in zip(files, models):
         file.name = name
-    run = scores.load(args.emergence or [])
-    for file in files + run:
+    for file in files:
         if "overall" not in scores.subsets(file.pairs):
             raise BadInput(f"{file.path}: is a perturbation test; stats.py draws that")
 
-    if log:
+    if log := args.log or next((path for path in args.scores if path not in loose), None):
         training_curves(log, out / "training.png")
     if args.masks:
         every_mask(out / "masks.png")
-    if run:
-        emergence({"": run}, out / "emergence.png")
+    if args.emergence:
+        emergence(scores.load(args.emergence), out / "emergence.png")
     if args.noise:
         noise(files, out / "noise.png")
-    elif files and args.emergence == []:
-        emergence(split(files, lambda file: file.name), out / "emergence.png")
     else:
-        papers_figures(files, named, out)
+        papers_figures(files, models, out)
 
 
 if __name__ == "__main__":

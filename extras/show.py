@@ -178,8 +178,7 @@ def play(net: model.VJEPA, decoder: Tensor, films: list[Any], title: str) -> Ite
     # two maps says where, since it cancels what is hard to predict in both videos.
     maps = np.stack([surprise.surprise_map(net, clip, CONTEXT) for clip in noisy])
     curves = maps.mean(axis=(2, 3))  # (2, time steps ahead)
-    gaps = maps[1] - maps[0]  # (time steps ahead, rows, columns)
-    gaps /= abs(gaps).max() or 1
+    tints = plots.tints(maps[1] - maps[0])  # (time steps ahead, rows, columns, 4)
     expected = expectation(net, noisy[1], decoder).numpy()
 
     # Four screens in a row, which begin black.
@@ -191,7 +190,7 @@ def play(net: model.VJEPA, decoder: Tensor, films: list[Any], title: str) -> Ite
     for panel, label in zip(panels, PANELS):
         panel.set(title=label, xticks=[], yticks=[])
         screens.append(panel.imshow(0 * clean[0, 0], interpolation="bilinear"))
-    heat = panels[2].imshow(gaps[0], "bwr", clim=(-1, 1), alpha=0, extent=screens[2].get_extent())
+    heat = panels[2].imshow(0 * tints[0], extent=screens[2].get_extent())
 
     # Under them, the two curves.
     plot.set(xlim=(0, FRAMES), ylim=(0, 1.15 * curves.max()), xlabel="frame", ylabel="surprise")
@@ -207,7 +206,7 @@ def play(net: model.VJEPA, decoder: Tensor, films: list[Any], title: str) -> Ite
         # The model predicts only what follows the context, in time steps of two frames.
         if time >= CONTEXT:
             step = (time - CONTEXT) // TUBELET
-            heat.set(data=gaps[step], alpha=0.65 * abs(gaps[step]))
+            heat.set_data(tints[step])
             screens[3].set_data(expected[time - CONTEXT])
             for line, curve in zip(lines, curves):
                 line.set_data(range(CONTEXT, time + 1, TUBELET), curve[: step + 1])

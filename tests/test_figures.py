@@ -81,15 +81,17 @@ def test_a_folders_files_go_by_their_lines_and_not_by_their_names(command, drawn
         run_of("a", 1, "copy"),
         run_of("b-c-d", 4, "L"),
         run_of("e", 1, "untrained"),
-        run_of("f", 3, "untrained", skip=5),
+        run_of("f", 3, "M", skip=5),
         run_of("g", 2, "untrained"),
         run_of("h", 0, "M"),
         write_lines("own.jsonl", [{"format": 1, "video": "v", "contexts": [2], "surprise": [[1]]}]),
     ]
     printed = command("extras/figures.py", *paths)
     found = list(zip(labels(drawn["1a"]), heights(drawn["1a"])))
-    assert found == [("L", 100), ("f.jsonl", 75), ("M", 0), ("copy", 25), ("untrained", 37.5)]
+    assert found == [("L", 100), ("f.jsonl", 75), ("h.jsonl", 0), ("copy", 25), ("untrained", 37.5)]
     assert "own.jsonl has no labelled pairs" in printed and "skip: 2 and 5" in printed
+    command("extras/figures.py", "e.jsonl", run_of("i", 3, "untrained", skip=5))
+    assert labels(drawn["1a"]) == ["e.jsonl", "i.jsonl"]
 
 
 def test_models_are_drawn_under_the_first_ones_labels(command, drawn):
@@ -123,28 +125,12 @@ def test_emergence_is_each_propertys_accuracy_in_the_order_of_the_steps(command,
     assert "30 of its 100 pairs" in drawn["emergence"].get_suptitle()
     for other, cause in [
         (file("d", 5, 1, 1, 1, model="another"), "model: run and another"),
-        (file("e", None, 1, 1, 1), 'e.jsonl: has no "step"'),
-        (file("f", 200, 1, 1, 1), 'f.jsonl: has no "step" of its own'),
+        (file("e", None, 1, 1, 1), "got [1000, 0, 200, None]"),
+        (file("f", 200, 1, 1, 1), 'a "step" of its own'),
         (file("g", 5, 1, 1, 1, run="an earlier one"), "run: None and an earlier one"),
     ]:
         assert cause in refusal("extras/figures.py", "--emergence", *paths, other)
-    assert "two steps or more" in refusal("extras/figures.py", "--emergence", paths[0])
-
-
-def test_emergence_draws_a_line_for_each_run_beside_level_baselines(command, refusal, drawn):
-    def file(model, step, right, run=None):
-        made = right_of(right, 10, model=model, step=step, run=run or model)
-        return write_lines(f"{model}-{step}.jsonl", made)
-
-    future = ["--model", "future", file("a", 10, 6), file("a", 20, 9)]
-    block = ["--model", "block", file("b", 10, 5), file("b", 40, 7)]
-    command("extras/figures.py", file("copy", None, 4), "--emergence", *future, *block)
-    assert labels(drawn["emergence"]) == ["future", "block", "copy"]
-    curves = [line.get_xydata().round().tolist() for line in drawn["emergence"].axes[0].lines[:3]]
-    assert curves == [[[10, 60], [20, 90]], [[10, 50], [40, 70]], [[10, 40], [20, 40], [40, 40]]]
-    stale = file("b", 30, 1, run="earlier")
-    line = refusal("extras/figures.py", "--emergence", *future, *block, stale)
-    assert "run: b and earlier" in line
+    assert "two files or more" in refusal("extras/figures.py", "--emergence", paths[0])
 
 
 @pytest.mark.slow
@@ -176,10 +162,8 @@ def test_the_figure_of_stats_holds_many_long_names(command, drawn):
     name = "runs/a-long-name-for-a-run-with-many-flags/seed"
     paths = [write_lines(f"{i}.jsonl", toy(f"{name}{i}", i, 10, 8)) for i in range(8)]
     command("stats.py", *paths)
-    panels = {plot.get_title(): plot.patches for plot in drawn["stats"].axes}
     assert len(labels(drawn["stats"])) == 8
-    assert [bar.get_height() for bar in panels["visible"][6:8]] == pytest.approx([30, 100])
-    assert panels["occluded"][3].get_height() == pytest.approx(80)
+    assert heights(drawn["stats"])[9:12] == pytest.approx([30, 90, 60])
 
 
 @pytest.mark.parametrize("windows", [1, 3, 80])
@@ -211,7 +195,7 @@ def test_a_pairs_gap_is_drawn_where_and_when_it_is(drawn, size):
     for screen, gap in zip(where.child_axes, gaps, strict=True):
         frame, overlay = screen.images
         assert overlay.get_extent() == frame.get_extent()
-        np.testing.assert_array_equal(overlay.get_alpha() > 0, gap > 0)
+        np.testing.assert_array_equal(overlay.get_array()[..., 3] > 0, gap > 0)
 
 
 def test_drawing_leaves_matplotlibs_settings_and_backend_alone(command):
@@ -236,8 +220,7 @@ def test_probes_are_drawn_with_the_untrained_baseline(drawn):
     linear, mlp = drawn["probe"].axes
     assert labels(drawn["probe"]) == ["untrained", "trained"]
     assert list(linear.collections[0].get_offsets()[:, 1]) == [0, -1, -2, -3, -4, -5]
-    assert "untrained: r = -1.00" in linear.get_title()
-    assert "untrained: r = 0.00 (linear)\ntrained: r = 1.00" in mlp.get_title()
+    assert "linear: r = 1.00" in linear.get_title() and "mlp: r = 1.00" in mlp.get_title()
 
 
 @pytest.mark.slow

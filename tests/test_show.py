@@ -63,7 +63,7 @@ def test_the_animation_draws_the_difference_of_the_two_maps_when_and_where_it_is
     films = [next(videos).source, next(videos).source]
     net, hot = model.VJEPA(model.SIZES["toy"]), []
     for time, _ in enumerate(show.play(net, torch.zeros(96, 600), films, "")):
-        heat = figures[0].axes[2].images[1].get_alpha()
+        heat = figures[0].axes[2].images[1].get_array()[..., 3]
         hot += [(time, *cell) for cell in np.argwhere(heat).tolist()]
     assert hot == [(12, 0, 1), (13, 0, 1)]  # the third time step after a context of 8 frames
     for line, errors in zip(figures[0].axes[4].lines, [possible, impossible]):

@@ -266,10 +266,10 @@ def test_awkward_comparisons_get_plain_statements(results, refusal):
         ({"surprise": [[1], [1, 2]]}, "equally long row"),
         ({"contexts": [8]}, "differ in contexts"),
         ({"tags": "occluded"}, '"tags" of type list'),
-        ({"tags": [1]}, "list of names"),
         ({"format": 2}, "format 1"),
         ({"surprise": [["0,5"]]}, "row of finite numbers"),
-        ({"contexts": ["2"]}, "list of numbers"),
+        ({"contexts": ["2"]}, "each number in"),
+        ({"contexts": 2}, "each number in"),
         ({"settings": "skip 2"}, '"settings" of type dict'),
         ({"step": "10"}, '"step" of type int | float'),
         ({"model": "another"}, "mixes two models"),
@@ -461,6 +461,7 @@ def test_videos_whose_checksums_disagree_are_different_videos(results, refusal):
     found = results(toy, "--vs", write_lines("edited.jsonl", edited))
     assert found["comparison"]["paired"]["overall"]["means"] == pytest.approx([100, 100 / 3])
     assert "only the 3 pairs in all" in found["printed"]
+    assert found["files"][toy]["extent"] == "3 pairs"  # so that the figure shows what was compared
 
 
 def test_a_file_is_one_model_by_its_weights_and_not_by_its_name(rows, refusal):
@@ -535,6 +536,10 @@ def test_a_lone_group_named_physical_is_a_perturbation_test_unless_of_own_videos
     assert found["perturbations"]["tests"]["physical - untouched"]["mean"] == 3
     own = results(write_lines("s.jsonl", with_checksums(made, "own")))["files"]["s.jsonl"]
     assert "perturbations" not in own and own["rows"]["overall"]["pairs"] == 2
+
+
+def test_a_number_among_the_tags_is_a_name(rows):
+    assert rows(right_of(2, 2, properties=["gravity"], tags=[1]))["gravity, 1"]["pairs"] == 2
 
 
 def test_a_property_named_overall_does_not_displace_that_row(rows):
@@ -662,13 +667,12 @@ def test_an_mlp_that_is_only_the_linear_probe_is_marked(capsys):
     fit = {"mse": 0.25, "r": 0.5}
     helped = {"linear": fit, "mlp": {"mse": 0.125, "r": 0.75, "linear_only": False}}
     tables.probes({"x": helped})
-    assert "*" not in capsys.readouterr().out
+    assert "never beat" not in capsys.readouterr().out
     tables.probes(
         {"x": helped | {"untrained": {"linear": fit, "mlp": fit | {"linear_only": True}}}}
     )
     printed = capsys.readouterr().out
-    assert ["untrained", "0.250", "0.500", "0.250*", "0.500*"] in printed_rows(printed)
-    assert "* The MLP never beat the linear probe" in printed
+    assert "untrained 0.250 0.500 0.250 0.500 (the MLP never beat" in " ".join(printed.split())
 
 
 def test_one_stray_scene_does_not_move_the_test_to_before_the_perturbation():
