@@ -185,6 +185,9 @@ def summary(path: Path) -> Summary:
 
     story = "released weights"
     if settings:
+        log = path.with_name("log.jsonl")
+        if "collapsed" not in saved and log.exists():  # only the log tells, in version 0.1's runs
+            saved["collapsed"] = b"true" in log.read_bytes().strip().rpartition(b"\n")[2]
         story = f"step {step} of {settings['steps']}, trained on {settings['data']}{remarks(saved)}"
     name = (path.parent if is_a_runs_own else path).as_posix()
     origin = {key: saved[key] for key in ("step", "run") if saved.get(key)}

@@ -226,7 +226,8 @@ def trajectories(pairs: list[Pair]) -> dict[str, np.ndarray]:
         curves[kind][pair.scene] = impossible
 
     scenes = sorted(set.intersection(*map(set, curves.values())))
-    return {kind: np.array([curves[kind][scene] for scene in scenes]) for kind in curves if scenes}
+    kinds = [kind for kind in ("untouched", *PERTURBATIONS) if scenes and kind in curves]
+    return {kind: np.array([curves[kind][scene] for scene in scenes]) for kind in kinds}
 
 
 # ---- Which files may stand together. A name is not the thing, so this goes by their lines. -------

@@ -52,7 +52,7 @@ def test(result: Result) -> str:
 def layout(pairs: list[Pair]) -> dict[str, dict[str, str]]:
     """By property and then overall, and by condition and then "all": a name in scores.subsets."""
     subsets = scores.subsets(pairs)
-    names = set()
+    names: set[str] = set()
     for _, video in pairs:
         # A group stands in for its properties where it has none, or where they have no rows.
         names |= subsets.keys() & video.get("properties", []) or {f"group {video['group']}"}

@@ -21,7 +21,7 @@ def in_workers(
 ) -> Generator[Any, None, None]:
     """`function(key)` for each key, in order. With a `count` of 0, this process does the work.
 
-    Close the generator when you are done with it. That ends all that multiprocessing has started.
+    Close the generator when you are done with it. That ends the workers.
     """
     if count == 0:
         yield from map(function, keys)
@@ -38,9 +38,10 @@ def in_workers(
         collate_fn=copy.copy,  # leaves arrays as they are
         worker_init_fn=follow_parent,
     )
+    others = set(active_children())
     try:
         results: Any = iter(loader)
-        workers = active_children()
+        workers = set(active_children()) - others
         # A thread does the waiting, since a worker may die in the middle of a message.
         with ThreadPool(1) as thread:
             while True:
@@ -58,7 +59,8 @@ def in_workers(
                     raise result
                 yield result
     finally:
-        for worker in active_children():  # Python would send SIGTERM, which they ignore, and wait
+        # Python would send them SIGTERM, which they ignore, and wait.
+        for worker in set(active_children()) - others:
             worker.kill()
             worker.join()
         results = None  # left to the garbage collector, its pipes might be closed twice

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from tqdm import tqdm
 
 from common import cli, devices, files
@@ -181,14 +180,32 @@ def one_video(given: Any, label: Label | None = None) -> Video:
 
 
 def resize(picture: np.ndarray, side: int, square: bool = False) -> np.ndarray:
-    """As the paper's evaluation does it: bilinear, in floating point, with no antialiasing."""
+    """As the paper's evaluation does it: bilinear, in floating point, with no antialiasing.
+
+    Not by torch, which gives each decoding thread a team of its own, and fails in a forked process.
+    """
     if square:
         shortest = min(picture.shape[:2])
         top, left = ((length - shortest) // 2 for length in picture.shape[:2])
         picture = picture[top : top + shortest, left : left + shortest]
-    pixels = torch.from_numpy(picture.astype(np.float32, order="C"))[None].movedim(-1, 1)
-    resized = F.interpolate(pixels, (side, side), mode="bilinear")
-    return resized.movedim(1, -1)[0].contiguous().numpy()
+    above, below, down = neighbours(picture.shape[0], side, channels=1)
+    left, right, across = neighbours(picture.shape[1], side, channels=3)
+
+    # NumPy is fastest along long rows, so each is taken as r, g, b, r, g, b ...
+    upper, lower = (picture[at].reshape(side, -1).astype(np.float32) for at in (above, below))
+    rows = upper + (lower - upper) * down[:, None]
+    before, after = rows.take(left, axis=1), rows.take(right, axis=1)
+    return (before + (after - before) * across).reshape(side, side, 3)
+
+
+@lru_cache
+def neighbours(length: int, side: int, channels: int) -> tuple[np.ndarray, ...]:
+    """The old pixels on both sides of each new one, and how far it lies towards the second."""
+    centres = ((np.arange(side) + 0.5) * length / side - 0.5).clip(0, length - 1).repeat(channels)
+    channel = np.tile(np.arange(channels), side)
+    before = channels * np.floor(centres).astype(int) + channel
+    after = channels * np.ceil(centres).astype(int) + channel
+    return before, after, (centres % 1).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -282,6 +299,8 @@ class TestSet:
             raise BadInput("--root says where a benchmark lies; pass your own videos to --data")
         if noise is not None and not (self.is_toy and 0 <= noise <= 3):
             raise BadInput("--noise is for the toy test alone, and runs from 0 to 3")
+        if scenes is not None and scenes < 1:
+            raise BadInput("scenes must be 1 or more")
 
     def videos(self, protocol: Protocol) -> list[Video]:
         if self.kind == "episodes":

@@ -175,7 +175,9 @@ def test_step_files_of_an_earlier_run_never_join_a_new_runs_curve(command, refus
     command("train.py", *BRIEF, "--keep-every", 1)
     command("surprise.py", "--scenes", 1, "--checkpoint", *Path("runs/toy").glob("step*.pt"))
     scored = sorted(Path("runs/toy").glob("toy-*.jsonl"))
-    assert len(scored) == 3 and "differ in run" in refusal("extras/figures.py", "--emergence", *scored)
+    assert len(scored) == 3 and "differ in run" in refusal(
+        "extras/figures.py", "--emergence", *scored
+    )
 
 
 def test_two_functions_that_agree_at_the_shortest_context_share_no_scores():

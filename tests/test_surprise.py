@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import TINY, finish, launch, processes, read_lines, save_tiny, write_lines
+from conftest import ROOT, TINY, finish, launch, processes, read_lines, save_tiny, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from media import noise, write_images, write_video
@@ -415,13 +415,17 @@ def test_the_default_checkpoint_is_described_and_may_lie_behind_a_link(attempt, 
     assert "runs/cut/checkpoint.pt: cut short" in attempt(*score).failure
 
 
-def test_a_collapse_is_told_from_the_checkpoint_alone(command, monkeypatch):
+def test_a_collapse_is_told_from_the_checkpoint_or_an_older_runs_log(command, monkeypatch):
     score = ["surprise.py", "--data", write_images("v", noise(16)), "--checkpoint"]
     with monkeypatch.context() as patch:
         patch.setattr("train.sample_of", lambda targets: torch.ones(2, 12, 8))
         command("train.py", "--steps", 1, "--batch", 2)
     Path("runs/toy/log.jsonl").unlink()
     assert "HAD COLLAPSED" in command(*score, "runs/toy")
+    log = shutil.copytree(ROOT / "tests/frozen/finished", Path("old")) / "log.jsonl"
+    assert "COLLAPSED" not in command(*score, "old")
+    log.write_text(log.read_text().replace("false", "true"))
+    assert "HAD COLLAPSED" in command(*score, "old")
 
 
 def test_kept_weights_are_scored_together_and_each_file_has_its_step(command):
