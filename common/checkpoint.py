@@ -139,7 +139,7 @@ def resume(
         if run["step"] == recipe.steps:
             raise BadInput(
                 f"{path}: was trained by other code, or another version; "
-                f"to train this code, delete {path.parent} or use another {flag}"
+                f"to train this code, use another {flag}, or give make another RUNS"
             )
         run["code"] = [*(run["code"] or ["unrecorded"]), code]
     devices.print_main(f"{path} is at step {run['step']} of {recipe.steps}{remarks(run)}")

@@ -17,7 +17,7 @@ from common.cli import BadInput
 from common.scores import Line
 
 Video = Any  # as in data/testsets.py: it has a label, a scene and a checksum
-ADVICE = "delete it to score anew, or use another --out"
+ADVICE = "delete it to score anew, use another --out, or give make another RUNS"
 
 
 @contextmanager
