@@ -202,7 +202,7 @@ def score_videos(
     for batch in devices.prefetch(batches(trails, protocol, device)):
         show(f"window at frame {batch[0].start}")
         batch.sort(key=lambda window: window.digests)  # equal pasts become neighbours
-        errors = measure(scorer, clips_of(batch, device), protocol.contexts)
+        errors = measure(scorer, batch, protocol, device)
         for window, by_context in zip(batch, errors.T.tolist()):
             surprise_of[window.digests] = by_context
 
@@ -264,19 +264,28 @@ def batch_size(protocol: Protocol, device: torch.device) -> int:
 
 
 @torch.no_grad()
-def measure(scorer: Scorer, clips: Tensor, contexts: Sequence[int]) -> Tensor:
+def measure(
+    scorer: Scorer, windows: list[Window], protocol: Protocol, device: torch.device
+) -> Tensor:
     """The (contexts, B) surprise of a V-JEPA, or of a model of which we know only its function."""
     if isinstance(scorer, model.VJEPA):
-        with devices.fastest_products(clips.device):
-            return surprise(scorer, clips, contexts)
-    rows = []
-    for context in contexts:
-        given = clips.to(torch.float32, copy=scorer is not copy_surprise)  # it may change its input
-        row = torch.as_tensor(scorer(given, context))
-        if row.shape != (len(clips),):
-            raise BadInput(f"the function must give one number for each clip, not {row.shape}")
-        rows.append(row)
-    return torch.stack(rows)
+        with devices.fastest_products(device):
+            return surprise(scorer, clips_of(windows, device), protocol.contexts)
+
+    # A function shares no pasts, so it gains nothing from a whole scene at once.
+    errors = torch.empty(len(protocol.contexts), len(windows), dtype=torch.float64)
+    size = batch_size(protocol, device)
+    for first in range(0, len(windows), size):
+        clips = clips_of(windows[first : first + size], device)
+        for row, context in enumerate(protocol.contexts):
+            given = clips.to(torch.float32, copy=scorer is not copy_surprise)  # it may change them
+            found = torch.as_tensor(scorer(given, context))
+            if found.shape != (len(clips),):
+                raise BadInput(
+                    f"the function must give one number for each clip, not {found.shape}"
+                )
+            errors[row, first : first + size] = found
+    return errors
 
 
 def video_surprise(net: model.VJEPA, video: Any, **flags: Any) -> Tensor:
@@ -380,8 +389,7 @@ def confirm(
     line = file.witness_line
     curves = np.array(line["surprise"])
     peak = curves.max(axis=0).argmax()
-    clip = clips_of([window_at(file.witness, protocol, peak)], device)
-    again = measure(scorer, clip, protocol.contexts)[:, 0]
+    again = measure(scorer, [window_at(file.witness, protocol, peak)], protocol, device)[:, 0]
     file.confirm(curves[:, peak], again.tolist(), torch.finfo(precision).eps)
     if "avg" in line:
         file.confirm([line["avg"], line["max"]], avg_and_max(curves))
