@@ -190,14 +190,16 @@ def from_hub(name: str, file: str, *otherwise: str) -> Path:
     """A folder with a model's config.json and `file`, or with `otherwise` if it has none such."""
     hub = optional("huggingface_hub", "convert")
     errors = optional("huggingface_hub.errors", "convert")
-    # Only the server can say that a file does not exist. A fault of the network must not pass for
-    # that, though the library gives the two one base class.
-    absent = errors.EntryNotFoundError if hub.is_offline_mode() else errors.RemoteEntryNotFoundError
     try:
         config = hub.hf_hub_download(name, "config.json")
         try:
             hub.hf_hub_download(name, file)
-        except absent:
+        except errors.EntryNotFoundError as error:
+            # Only a server's 404 says that there is no such file. A mirror's comes as the cause.
+            # A fault of the network must not pass for that, though the library gives it this class.
+            reply = getattr(error.__cause__ or error, "response", None)
+            if not hub.is_offline_mode() and getattr(reply, "status_code", None) != 404:
+                raise
             hub.snapshot_download(name, allow_patterns=otherwise)
     except Exception as error:  # the hub's own errors, and those of the network and the disk
         cause = cli.one_line(error)

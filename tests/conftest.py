@@ -17,6 +17,8 @@ import model
 from common import cli
 
 ROOT = Path(__file__).parents[1]
+WINDOWS = sys.platform == "win32"
+posix_only = pytest.mark.skipif(WINDOWS, reason="needs links, pipes or signals that Windows lacks")
 TINY = model.Config(
     "tiny",
     24,
@@ -29,7 +31,9 @@ TINY = model.Config(
     resolution=16,
 )
 
-os.environ["PYTHONPATH"] = f"{ROOT}:{ROOT / 'tests'}"  # the extras are run by their paths
+os.environ["PYTHONPATH"] = (
+    f"{ROOT}{os.pathsep}{ROOT / 'tests'}"  # the extras are run by their paths
+)
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # `make gpu` sets it, for test_gpu.py
 if DEVICE == "cpu":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # tolerances and process counts here are a CPU's
@@ -70,7 +74,10 @@ def attempt(monkeypatch, capsys):
             cli.run(importlib.import_module(script.removesuffix(".py").replace("/", ".")).main)
         except SystemExit as stop:
             failure = stop.code
-        return Outcome(failure, *capsys.readouterr())
+        said = [failure, *capsys.readouterr()]
+        if WINDOWS:  # so that the tests can spell paths in one way
+            said = [text.replace("\\", "/") if isinstance(text, str) else text for text in said]
+        return Outcome(*said)
 
     return run
 

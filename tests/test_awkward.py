@@ -10,7 +10,7 @@ from unittest import mock
 import av
 import numpy as np
 import pytest
-from conftest import read_lines
+from conftest import WINDOWS, read_lines
 from media import clock_face, noise, read_clock, write_clock, write_images, write_video
 from numpy.random import default_rng
 from PIL import Image, ImageOps
@@ -257,6 +257,8 @@ def test_each_form_of_list_names_its_video(name):
     ],
 )
 def test_a_path_ends_where_its_labels_begin(line, path):
+    if WINDOWS and '"' in path:
+        pytest.skip("no name on Windows has a quote")
     if Path(path).suffix:
         write_video("any.mp4", noise(2))
         Path(path).parent.mkdir(exist_ok=True)
@@ -264,7 +266,7 @@ def test_a_path_ends_where_its_labels_begin(line, path):
     else:
         write_images(path, noise(3))
     Path("list.csv").write_text(f"{line}\n;;\n{line}\n")
-    assert find.videos(Path("list.csv")) == [str(Path.cwd() / path)] * 2
+    assert list(map(Path, find.videos(Path("list.csv")))) == [Path.cwd() / path] * 2
 
 
 @pytest.mark.parametrize(

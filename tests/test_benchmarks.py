@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import read_lines
+from conftest import posix_only, read_lines
 from media import clock_face, noise, read_clock, write_images, write_video
 from PIL import Image
 
@@ -186,6 +186,7 @@ def test_from_download_to_table(tiny, command, name, write, extent, rows, window
 
 
 @pytest.mark.parametrize("swaps", [(50,), (31, 60)])
+@posix_only
 def test_intphys_pairs_are_right_under_every_shuffle(swaps):
     names = ["A", "AB", "B", "BA"]
     write_scene("videos", names, swaps)

@@ -204,8 +204,10 @@ def test_only_a_file_that_does_not_exist_is_done_without(command, refusal, monke
     faults = [
         LocalEntryNotFoundError("Please check your connection"),
         OSError(errno.ENOSPC, "No space left on device"),
-        RemoteEntryNotFoundError("404", response=Mock()),
+        RemoteEntryNotFoundError("404", response=Mock(status_code=404)),
+        LocalEntryNotFoundError("A mirror's plain 404"),
     ]
+    faults[-1].__cause__ = faults[-2]
     small_transformers().save_pretrained("snapshot")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
@@ -214,7 +216,8 @@ def test_only_a_file_that_does_not_exist_is_done_without(command, refusal, monke
     assert "No space left" in refusal("extras/convert.py", "someone/small")
     assert not huggingface_hub.snapshot_download.called
     assert "only one encoder" in command("extras/convert.py", "someone/small")
-    assert huggingface_hub.snapshot_download.called
+    assert "only one encoder" in command("extras/convert.py", "someone/small")
+    assert huggingface_hub.snapshot_download.call_count == 2
 
 
 def test_an_error_in_the_model_keeps_its_traceback(attempt, monkeypatch):

@@ -15,7 +15,9 @@ from test_install import install
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [
-    code for page in PAGES for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text())
+    code
+    for page in PAGES
+    for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))
 ]
 
 
@@ -43,12 +45,12 @@ def test_every_python_example_runs(installed, command):
 
 def test_every_link_within_the_docs_leads_somewhere():
     for page in PAGES:
-        for link in re.findall(r"\]\((?!http)([^)]*)\)", page.read_text()):
+        for link in re.findall(r"\]\((?!http)([^)]*)\)", page.read_text("utf-8")):
             name, _, anchor = link.partition("#")
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name}: {link}"
             if anchor:
-                titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
+                titles = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
                 anchors = [
                     re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
                 ]

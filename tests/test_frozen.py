@@ -162,3 +162,10 @@ def test_a_small_leworldmodel_gives_its_surprise_and_its_latents(command):
     with np.load("again.npz") as now, np.load("0.2/latents.npz") as then:
         assert set(now) == set(then)
         np.testing.assert_allclose(now["z"], then["z"], atol=1e-5)
+
+
+def test_names_are_stored_with_forward_slashes_so_that_files_of_any_system_pair_up(command):
+    flags = ["--data", "pairs", "--skip", 1, "--checkpoint", Path("0.2/finished"), "--untrained", 0]
+    command("surprise.py", *flags, "--out", "here.jsonl")
+    assert "\\" not in Path("here.jsonl").read_text()
+    assert "On 2 pairs" in command("stats.py", "0.2/pairs.jsonl", "--vs", "here.jsonl")

@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
-from conftest import ROOT, finish, launch, read_lines, save_tiny, write_lines
+from conftest import ROOT, finish, launch, posix_only, read_lines, save_tiny, write_lines
 from test_stats import lines
 
 import train
@@ -399,6 +399,7 @@ class Dying(Dot):
         signal.raise_signal(signal.SIGKILL)
 
 
+@posix_only
 def test_a_simulator_that_dies_is_one_line_and_loses_nothing(run, monkeypatch):
     usual = [record, "tworoom", "--resolution", 16, "--out", "t.h5", "--episodes"]
     run(*usual, 2)

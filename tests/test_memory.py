@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from conftest import TINY
 from torch._subclasses import FakeTensorMode
-from torch.distributed import HashStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -119,7 +118,9 @@ def test_all_processes_choose_for_the_smallest_card(monkeypatch):
 
 
 def test_under_ddp_the_gradients_take_no_memory_beside_its_buckets(command, monkeypatch):
-    torch.distributed.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.FileStore("store", 1), rank=0, world_size=1
+    )
     monkeypatch.setattr(devices, "DISTRIBUTED", True)
     update, storages = train.update, []
 

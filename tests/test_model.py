@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import TINY, save_tiny
+from conftest import TINY, posix_only, save_tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -146,6 +146,7 @@ def test_a_truncated_checkpoint_is_refused(tiny):
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@posix_only
 def test_a_full_disk_leaves_the_old_checkpoint(tiny):
     before = tiny.read_bytes()
     tiny.with_name("checkpoint.pt.partial").symlink_to("/dev/full")

@@ -10,7 +10,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, finish, launch, processes, read_lines, save_tiny, write_lines
+from conftest import (
+    ROOT,
+    TINY,
+    finish,
+    launch,
+    posix_only,
+    processes,
+    read_lines,
+    save_tiny,
+    write_lines,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from media import noise, write_images, write_video
@@ -400,6 +410,7 @@ def test_running_out_of_memory_is_one_line(tiny, refusal, monkeypatch):
     assert "out of memory; lower --resolution" in line
 
 
+@posix_only
 def test_the_default_checkpoint_is_described_and_may_lie_behind_a_link(attempt, monkeypatch):
     monkeypatch.setitem(model.SIZES, "B", TINY)
     score = ["surprise.py", "--data", write_images("v", noise(16))]

@@ -1,7 +1,6 @@
 import errno
 import math
 import os
-import pty
 import signal
 import socket
 import subprocess
@@ -14,7 +13,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, finish, launch, processes, read_lines, save_tiny
+from conftest import ROOT, TINY, finish, launch, posix_only, processes, read_lines, save_tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from media import noise, read_clock, write_clock, write_images, write_video
@@ -160,6 +159,7 @@ def test_two_processes_equal_one(videos, command):
 
 
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1", "SIGUSR2"])
+@posix_only
 def test_a_closing_terminal_and_slurms_warnings_ask_to_stop(name):
     with devices.StopRequests() as requests, pytest.raises(Stopped):
         signal.raise_signal(signal.Signals[name])
@@ -424,6 +424,7 @@ def test_a_broken_video_may_be_replaced_before_a_run_resumes(small_b, videos, co
     assert "at step 2 of 2" in command(*usual)
 
 
+@posix_only
 def test_nohup_keeps_a_run_going_when_its_terminal_closes(small_b, command, monkeypatch):
     during_step(monkeypatch, 0, lambda net: signal.raise_signal(signal.SIGHUP))
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -435,7 +436,7 @@ def test_nohup_keeps_a_run_going_when_its_terminal_closes(small_b, command, monk
 
 @pytest.mark.slow
 def test_a_closed_terminal_still_gets_a_checkpoint():
-    process, terminal = pty.fork()
+    process, terminal = os.forkpty()
     if not process:
         os.execl(sys.executable, sys.executable, ROOT / "train.py", "--batch=2", "--device=cpu")
     log = Path("runs/toy/log.jsonl")

@@ -9,7 +9,7 @@ import av
 import numpy as np
 import pytest
 import torch
-from conftest import read_lines
+from conftest import posix_only, read_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from media import clock_face, noise, read_clock, write_clock, write_images, write_video
@@ -248,6 +248,7 @@ def test_an_unknown_codec_is_named(tiny, refusal):
     assert "its codec is unknown" in refusal("train.py", "--data", path, "--workers", 0)
 
 
+@posix_only
 def test_a_pipe_is_refused_and_not_waited_on():
     os.mkfifo("pipe.mp4")
     with pytest.raises(BadInput, match="pipe.mp4"), video.opened(Path("pipe.mp4")):
