@@ -24,6 +24,8 @@ class Stopped(Exception):
 
 def run(main: Callable[[], None]) -> None:
     """Run a command. Bad input ends in its one line, and an error in the code in its traceback."""
+    # A pipe on Windows cannot take every letter of a file's name.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         with out_of_memory("close other programs, or ask for less"):
             main()

@@ -34,6 +34,7 @@ def test_ci_installs_the_oldest_release_that_each_requirement_allows():
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="only git knows which files are ours")
+@pytest.mark.skipif(not (shutil.which("git") and (ROOT / ".git").exists()), reason="needs a clone")
 def test_pyproject_lists_every_source_file():
     tracked = subprocess.check_output(["git", "ls-files", "*.py", ":!tests"], cwd=ROOT, text=True)
     assert set(OURS) == set(tracked.split())

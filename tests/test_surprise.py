@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 import signal
@@ -590,3 +591,10 @@ def test_splices_at_a_high_rate_have_names_of_their_own():
     test = testsets.TestSet(write_video("v.mp4", noise(48), fps=30), splice=True)
     videos = test.videos(Protocol(1, 16, (8,), resolution=16))
     assert len({one.label["video"] for one in videos}) == len(videos) == 400
+
+
+@pytest.mark.slow
+def test_a_name_that_the_terminal_cannot_spell_is_still_printed(tiny):
+    video = write_images("球", noise(16))
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    assert "\\u7403" in finish(launch("surprise.py", "--data", video, env=environment))
