@@ -258,21 +258,23 @@ def data_parallel(net: model.VJEPA) -> DDP:
 
 
 def sample_of(targets: Tensor) -> Tensor:
-    """Twelve tokens of each clip's (B, N, D) targets, always from the same positions."""
+    """Twelve tokens of each clip's (B, N, D) targets, always from the same positions.
+
+    256 channels are enough to see a collapse, and keep the check under 1% of a GPU's time.
+    """
     positions = torch.linspace(0, targets.shape[1] - 1, 12, device=targets.device).long()
-    return targets[:, positions].nan_to_num()  # a skipped step's may not be finite
+    return targets[:, positions, :256].nan_to_num()  # a skipped step's may not be finite
 
 
 def collapse_check(targets: Tensor) -> dict[str, Any]:
     """Do (clips, positions, D) targets still tell clips apart?"""
-    targets = targets.cpu().double()
+    targets = targets.float().cpu()
     # How much do clips differ? Compare them at one position, because a collapsed encoder may still
     # tell positions apart. The targets are normalised, so this is 1 at most.
     spread = targets.std(dim=0).mean().item()
     # In how many directions? The effective rank is exp of the entropy of the singular values.
-    X = (targets - targets.mean(dim=0)).flatten(0, 1)
-    gram = X @ X.T if len(X) < X.shape[1] else X.T @ X  # its eigenvalues are their squares
-    singular_values = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()
+    differences = targets - targets.mean(dim=0)
+    singular_values = torch.linalg.svdvals(differences.flatten(0, 1))
     shares = singular_values / singular_values.sum().clamp(min=1e-12)
     entropy = torch.special.entr(shares).sum()
     rank = entropy.exp().item()
