@@ -18,7 +18,7 @@ SURPRISE := $(BIN)/python surprise.py $(SCENES:%=--scenes %)
 
 # Toy jobs are small, so several at once, with one thread each, beat one job with many threads.
 TOGETHER := OMP_NUM_THREADS=1 $(MAKE) --silent --no-print-directory -j 4
-QUIETLY := TQDM_DELAY=1e9  # with no progress bar, since another job shows one
+QUIETLY := TQDM_DELAY=1000000  # with no progress bar, since another job shows one
 # A job's own table is left out, since a table or figure of all comes at the end.
 # All else that it says stays.
 NO_TABLE := | sed '/^Pair accuracy on/,/^For intervals/d'
