@@ -45,9 +45,11 @@ untrained:
 	$(QUIETLY) $(SURPRISE) --checkpoint $(TOY) --untrained 0 --out $(TOY)/toy-untrained0.jsonl $(NO_TABLE)
 copy copy-latents:
 	$(QUIETLY) $(SURPRISE) --checkpoint $(TOY) --$@ --out $(TOY)/toy-$@.jsonl $(NO_TABLE)
-emergence:
+emergence:  # a run that was trained by hand may have kept no checkpoints along the way
+ifneq ($(wildcard $(TOY)/step*.pt),)
 	$(QUIETLY) $(BIN)/python surprise.py --checkpoint $(TOY)/step*.pt --scenes $(FEW) $(NO_TABLE)
 	$(BIN)/python -m extras.figures --emergence $(TOY)/toy-scenes$(FEW)[.-]*jsonl --out $(TOY)
+endif
 animation:
 	$(BIN)/python -m extras.show --animate --checkpoint $(TOY) --out $(TOY)
 

@@ -352,12 +352,17 @@ def evaluate(
     videos = test.videos(protocol)
     if not quiet:
         count = cli.counted(len(videos), "video")
-        devices.print_main(f"Scoring {count} with {name} on {device} in {precision}, into {out}")
+        rate = f"{protocol.fps:.3g} frames a second" if protocol.fps else f"skip {protocol.skip}"
+        devices.print_main(
+            f"Scoring {count} at {protocol.resolution} px and {rate} "
+            f"with {name} on {device} in {precision}, into {out}"
+        )
 
     # Every line says who was scored and how, so that no file ever mixes two of either.
     settings = {"weights": weights} if weights else {}  # a function is known by its scores alone
     settings |= {"dtype": str(precision), **test.settings, **asdict(protocol)}
-    about = {"model": name, "step": step and int(step), "run": run, "settings": settings}
+    step = None if step is None else int(step)  # JSON takes no NumPy integer
+    about = {"model": name, "step": step, "run": run, "settings": settings}
 
     with (
         cli.out_of_memory("lower --resolution or --window"),
@@ -385,14 +390,19 @@ def confirm(
     device: torch.device,
     precision: torch.dtype,
 ) -> None:
-    """Scores are resumed only by code that gives them: measure one finished window again."""
-    line = file.witness_line
-    curves = np.array(line["surprise"])
-    peak = curves.max(axis=0).argmax()
-    again = measure(scorer, [window_at(file.witness, protocol, peak)], protocol, device)[:, 0]
-    file.confirm(curves[:, peak], again.tolist(), torch.finfo(precision).eps)
-    if "avg" in line:
-        file.confirm([line["avg"], line["max"]], avg_and_max(curves))
+    """Scores are resumed only by code that gives them: measure one finished scene again.
+
+    Each of its videos gets one window, the most surprising.
+    """
+    for video in file.videos:
+        line = file.done.get(video.label["video"])
+        if line and video.scene == file.witness.scene:
+            curves = np.array(line["surprise"])
+            peak = curves.max(axis=0).argmax()
+            again = measure(scorer, [window_at(video, protocol, peak)], protocol, device)[:, 0]
+            file.confirm(curves[:, peak], again.tolist(), torch.finfo(precision).eps)
+            if "avg" in line:
+                file.confirm([line["avg"], line["max"]], avg_and_max(curves))
 
 
 # --------------------------------------------------------------------------------------------------
@@ -474,7 +484,7 @@ def draw(
     heat = None
     if len(lines) == 2 and isinstance(scorer, model.VJEPA):
         gaps = np.subtract(lines[1]["surprise"], lines[0]["surprise"])
-        row, column = np.argwhere(gaps == gaps.max())[0]
+        row, column = np.argwhere(gaps == gaps.max())[0].tolist()
         context = protocol.contexts[row]
         possible, impossible = (window_at(video, protocol, column) for video in videos)
         gap = error_map(scorer, impossible, context) - error_map(scorer, possible, context)

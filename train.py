@@ -27,7 +27,7 @@ import masks
 import model
 from common import checkpoint, cli, devices, files, log
 from common.cli import BadInput, Stopped
-from data import clips, toy
+from data import clips, episodes, toy, video
 
 # --------------------------------------------------------------------------------------------------
 # The recipe
@@ -361,7 +361,8 @@ def main() -> None:
     devices.join(device, timeout=timedelta(hours=1))
 
     # Resume, if this very command has run before. A run records which code has trained it.
-    code = files.code_digest(__file__, masks.__file__, model.__file__, clips.__file__, toy.__file__)
+    modules = (masks, model, clips, episodes, toy, video)
+    code = files.code_digest(__file__, *(str(module.__file__) for module in modules))
     init = checkpoint.fingerprint(start) if start else None
     run, saved = checkpoint.resume(
         path, config, recipe, code, seed=args.seed, data=source.name, init=init

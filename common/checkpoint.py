@@ -197,7 +197,12 @@ def summary(path: Path) -> Summary:
 def candidates(toy: bool) -> list[Summary]:
     """runs/toy for the toy world, and for real video every model of full size in runs/."""
     names = glob.glob(str(TOY) if toy else f"runs/**/{NAME}", recursive=True)  # follows links
-    found = [summary(Path(name)) for name in sorted(names)]
+    found = []
+    for name in sorted(names):
+        try:
+            found.append(summary(Path(name)))
+        except BadInput as error:
+            devices.print_main(f"Passing over {error}")
     return [one for one in found if toy or not one.config["name"].startswith("toy")]
 
 

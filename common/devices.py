@@ -95,7 +95,9 @@ def choose_device(name: str | torch.device | None, small: bool) -> torch.device:
     gpu = torch.accelerator.current_accelerator(check_available=True)
     kinds = ["cpu", gpu.type] if gpu else ["cpu"]
     kind, _, number = str(name).partition(":")
-    if not gpu and kind != "cpu" and DRIVER.exists() and "CUDA_VISIBLE_DEVICES" not in os.environ:
+    # To hide the cards, or to install the torch for CPUs, is to ask for the CPU too.
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not gpu and kind != "cpu" and DRIVER.exists() and torch.version.cuda and not hidden:
         raise BadInput(
             "torch cannot use this NVIDIA card; update the driver, install the torch that "
             "pytorch.org lists for it, or ask for --device cpu"

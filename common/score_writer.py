@@ -62,7 +62,7 @@ class Writer:
         """Go on only if the witness's numbers are the same, within the precision's rounding."""
         tolerance = max(2 * rounding, 2e-5)
         if np.shape(then) != np.shape(now) or not np.allclose(then, now, rtol=tolerance, atol=0):
-            cause = f"was scored by other code, since {self.witness} now gets other numbers"
+            cause = "was scored by other code, since a finished scene now gets other numbers"
             devices.fail_together(BadInput(f"{self.out}: {cause}; {ADVICE}"))
 
     def todo(self, together: int = 1, unit: str | None = None) -> list[list[Video]]:

@@ -219,7 +219,7 @@ def trajectories(pairs: list[Pair]) -> dict[str, np.ndarray]:
             return {}
 
         # A scene has one untouched trajectory, which is perturbed once in each way.
-        possible, impossible = (np.min(line["surprise"], axis=0) for line in pair)
+        possible, impossible = (np.array(line["surprise"]).min(axis=0) for line in pair)
         untouched = curves["untouched"].setdefault(pair.scene, possible)
         if pair.scene in curves[kind] or not np.allclose(possible, untouched, rtol=1e-2):
             return {}

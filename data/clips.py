@@ -145,7 +145,8 @@ class Videos:
 
     def first_usable(self, rng: Generator, skipped: Skipped) -> Tensor:
         """A clip of a random file, or of another in its place if that is of no use."""
-        for path in map(self.path, rng.choice(self.count, min(self.count, TRIES), replace=False)):
+        numbers = rng.choice(self.count, min(self.count, TRIES), replace=False)
+        for path in map(self.path, numbers.tolist()):
             try:
                 return clip(path, self.shape, self.frame_fraction, rng, self.held.get(path))
             except BadInput as error:

@@ -24,6 +24,7 @@ import model
 import surprise
 from common import checkpoint, files
 from common.cli import BadInput, Stopped
+from data import testsets
 
 BRIEF = ["--steps", 2, "--batch", 2]
 
@@ -187,6 +188,22 @@ def test_two_functions_that_agree_at_the_shortest_context_share_no_scores():
         surprise.evaluate(lambda clips, context: clips.mean(dim=(1, 2, 3, 4)) * context, **options)
 
 
+def test_an_edit_to_the_impossible_videos_alone_is_noticed(monkeypatch):
+    options = dict(data=write_images("v", noise(48)), splice=True, scenes=2, quiet=True)
+    surprise.evaluate(surprise.copy_surprise, resolution=16, **options)
+    splices = testsets.splices
+
+    def edited(*args):
+        for video in splices(*args):
+            if video.label["video"].endswith("/AB"):
+                video.source.reverse()
+            yield video
+
+    monkeypatch.setattr(testsets, "splices", edited)
+    with pytest.raises(BadInput, match="scored by other code"):
+        surprise.evaluate(surprise.copy_surprise, resolution=16, **options)
+
+
 def test_an_edit_to_avg_is_noticed_too(tiny, command, refusal, monkeypatch):
     usual = ["surprise.py", "--data", write_images("v", noise(20)), "--out", "s.jsonl"]
     command(*usual)
@@ -244,7 +261,7 @@ def test_evaluate_leaves_matplotlibs_settings_as_they_were(tiny):
 
 
 def test_evaluate_takes_numpys_integers_a_lone_context_and_a_dtype_and_can_be_quiet(tiny, capsys):
-    numbers = dict(window=8, stride=4, contexts=4, resolution=16, scenes=1, skip=1, step=7)
+    numbers = dict(window=8, stride=4, contexts=4, resolution=16, scenes=1, skip=1, step=0)
     given = {name: np.int64(value) for name, value in numbers.items()}
     net, data = model.load(tiny), write_pairs(2)
     lines = surprise.evaluate(net, data, "a.jsonl", dtype=torch.bfloat16, quiet=True, **given)

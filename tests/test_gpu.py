@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import DEVICE, launch, processes, read_lines, write_official
+from conftest import DEVICE, ROOT, launch, processes, read_lines, write_official
 from media import write_images, write_video
 
 import masks
@@ -113,8 +113,8 @@ def flop_a_clip(config):
 
 def test_the_headline_command_trains_stops_and_resumes(capsys):
     """Size L on all cards, from video files: your own in the folder VIDEOS, or made-up ones."""
-    videos = os.environ.get("VIDEOS") or "videos"
-    if videos == "videos":
+    videos = ROOT / os.environ["VIDEOS"] if os.environ.get("VIDEOS") else Path("videos")
+    if not videos.is_absolute():
         ramp = np.add.outer(np.arange(360), np.arange(640))[..., None] * [1, 2, 3]
         first = Path(write_video("videos/0.mp4", [np.uint8(ramp + t) for t in range(300)], 30))
         for number in range(1, 2000):  # too many to be held in memory

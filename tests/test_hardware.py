@@ -22,11 +22,14 @@ def test_a_toy_on_a_mac_defaults_to_the_cpu(monkeypatch):
 
 def test_a_card_that_torch_cannot_use_is_an_error_unless_the_cpu_is_asked_for(monkeypatch):
     monkeypatch.setattr(devices, "DRIVER", Path())
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # as SLURM does
     for asked in (None, "cuda"):
         with pytest.raises(BadInput, match="update the driver"):
             devices.choose_device(asked, small=True)
     assert devices.choose_device("cpu", small=True).type == "cpu"
+    monkeypatch.setattr(torch.version, "cuda", None)  # the torch for CPUs
+    assert devices.choose_device(None, small=True).type == "cpu"
 
 
 def test_apples_gpu_trains_in_float32_unless_asked():

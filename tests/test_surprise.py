@@ -424,7 +424,9 @@ def test_the_default_checkpoint_is_described_and_may_lie_behind_a_link(attempt, 
     assert "runs/link/released/checkpoint.pt: released weights" in attempt(*score).out
     Path("runs/cut").mkdir()
     Path("runs/cut/checkpoint.pt").write_text("cut short")
-    assert "runs/cut/checkpoint.pt: cut short" in attempt(*score).failure
+    failure, printed, _ = attempt(*score)
+    assert not failure and "Passing over runs/cut/checkpoint.pt: cut short" in printed
+    assert "at 16 px and 5.33 frames a second" in printed
 
 
 def test_a_collapse_is_told_from_the_checkpoint_or_an_older_runs_log(command, monkeypatch):
