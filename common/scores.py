@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, combinations, product
+from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -79,8 +80,8 @@ TYPES: dict[str, Any] = {
     "tags": list,
     "possible": bool,
     "settings": dict,
-    "step": int | float,
-    "whole": int | float,
+    "step": Number,
+    "whole": Number,
 }
 
 
@@ -143,7 +144,7 @@ def lacking(line: Line) -> str | None:
         keys |= {"pair", "possible", "scene", "group"}
     for key, kind in TYPES.items():
         if key in keys and not isinstance(line.get(key), kind):
-            return f'a "{key}" of type {getattr(kind, "__name__", kind)}'
+            return f'a "{key}" of type {kind.__name__}'
 
     with suppress(KeyError, TypeError, ValueError):  # np.isfinite refuses text, even "0.5"
         (contexts,) = np.isfinite(line["contexts"]).shape

@@ -271,7 +271,7 @@ def test_awkward_comparisons_get_plain_statements(results, refusal):
         ({"contexts": ["2"]}, "each number in"),
         ({"contexts": 2}, "each number in"),
         ({"settings": "skip 2"}, '"settings" of type dict'),
-        ({"step": "10"}, '"step" of type int | float'),
+        ({"step": "10"}, '"step" of type Number'),
         ({"model": "another"}, "mixes two models"),
     ],
 )
