@@ -206,7 +206,9 @@ def test_a_dead_worker_is_one_line_and_a_run_is_never_shared(videos, refusal):
     process = launch(*usual)
     wait_for_step(process, "runs/toy", 1)
     assert "another command is writing it" in refusal(*usual)
-    os.kill(children(process)[0], signal.SIGKILL)
+    # From Python 3.14 on, workers are the children of a server, and not of the command.
+    newest = subprocess.check_output(["pgrep", "-n", "-g", str(process.pid)])
+    os.kill(int(newest), signal.SIGKILL)
     output = process.communicate(timeout=60)[0]
     assert "a worker died" in output and "Traceback" not in output
 
