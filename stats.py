@@ -219,10 +219,13 @@ def by_scene(values: ndarray, scenes: ndarray, groups: Groups) -> tuple[ndarray,
     are cut from the same frames, or show one event from several cameras. Scenes are independent.
     """
     members = np.concatenate(groups)
-    weights = np.concatenate([np.ones(len(group)) / len(group) for group in groups]) / len(groups)
+    # Every group weighs the same, and so does every pair within its group.
+    within_group = [np.ones(len(group)) / len(group) for group in groups]
+    weights = np.concatenate(within_group) / len(groups)
     _, scene = np.unique(scenes[members], return_inverse=True)
-    shares = np.bincount(scene, weights)
-    return np.bincount(scene, weights * values[members]) / shares, shares
+    shares = np.bincount(scene, weights)  # the sum of the weights in each scene
+    means = np.bincount(scene, weights * values[members]) / shares
+    return means, shares
 
 
 def estimate(values: ndarray, scenes: ndarray, groups: Groups, worst: int = 0) -> Result:
@@ -310,7 +313,8 @@ def perturbation_tests(curves: dict[str, ndarray], line: Line) -> Result:
         if high in curves and low in curves:
             # Until the perturbation the two trajectories are the same, and differ only by rounding.
             differ = ~np.isclose(curves[high], curves[low], atol=0)
-            by_step = [paired_t_test(gap) for gap in ((curves[high] - curves[low]) * differ).T]
+            gaps = (curves[high] - curves[low]) * differ  # (scenes, steps)
+            by_step = [paired_t_test(gap) for gap in gaps.T]
             # So the change is where they begin to differ. A stray scene that is early is ignored.
             count = differ.sum(axis=0)
             change = np.argmax(count >= count.max() / 2)
@@ -359,11 +363,12 @@ def compare(first: Files, second: Files) -> Result:
 
     # Several seeds on a side, as in the paper. Each network's accuracy is one sample.
     result |= {"headline": {}, "paper": {}}
+    n = len(first)
     for name, groups in rows.items():
-        ours = [pair_accuracy(seed.avg, groups) for seed in seeds]
-        papers = [papers_accuracy(seed, groups) for seed in seeds]
-        result["headline"][name] = compare_means(*np.split(ours, [len(first)]))
-        result["paper"][name] = compare_means(*np.split(papers, [len(first)]))
+        ours = np.array([pair_accuracy(seed.avg, groups) for seed in seeds])
+        papers = np.array([papers_accuracy(seed, groups) for seed in seeds])
+        result["headline"][name] = compare_means(ours[:n], ours[n:])
+        result["paper"][name] = compare_means(papers[:n], papers[n:])
     return result
 
 
@@ -387,8 +392,11 @@ def main() -> None:
         sides = files[: len(args.scores)], files[len(args.scores) :]
         for side in sides:
             scores.require_seeds(side)
+            name = side[0].path
+            if len(side) > 1:
+                name += f" and {len(side) - 1} more"
             for file in side:  # files of one name are drawn as seeds
-                file.name = f"{side[0].path} and {len(side) - 1} more".removesuffix(" and 0 more")
+                file.name = name
         scores.cut(files, scores.shared(files))
         results["comparison"] = compare(*sides)
 
@@ -398,7 +406,8 @@ def main() -> None:
         result = {"extent": scores.extent(file.pairs), "rows": file.rows}
         if curves := scores.trajectories(file.pairs):
             tests = perturbation_tests(curves, file.pairs[0].possible)
-            result["perturbations"] = perturbations[file.path] = tests
+            result["perturbations"] = tests
+            perturbations[file.path] = tests
         results["files"][file.path] = result
 
     # Several files get a suffix, so that no command overwrites another's results.

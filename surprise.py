@@ -17,7 +17,7 @@ import hashlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -151,22 +151,30 @@ class Window(NamedTuple):
 
 def sliding_windows(video: Video, protocol: Protocol) -> Iterator[Window]:
     """Each window as soon as its last frame is decoded, so that no video is ever held whole."""
-    recent: deque[tuple[float, np.ndarray, bytes]] = deque(maxlen=protocol.window)
+    # Each of these forgets its oldest entry when a new one comes.
+    times: deque[float] = deque(maxlen=protocol.window)
+    frames: deque[np.ndarray] = deque(maxlen=protocol.window)
+    digests: deque[bytes] = deque(maxlen=protocol.window)
     start = -protocol.window
     for time, frame in video.frames(protocol):
-        recent.append((time, frame, hashlib.sha256(frame.tobytes()).digest()[:12]))
+        times.append(time)
+        frames.append(frame)
+        digests.append(hashlib.sha256(frame.tobytes()).digest()[:12])
         start += 1
+        window = Window(start, tuple(times), tuple(frames), tuple(digests))
         if start >= 0 and start % protocol.stride == 0:
-            yield Window(start, *zip(*recent))
+            yield window
     # Your own videos get one more window, so that the stride cannot step over their end.
-    if protocol.last_window and start % protocol.stride:
-        yield Window(start, *zip(*recent))
+    if protocol.last_window and start % protocol.stride != 0:
+        yield window
 
 
 def window_at(video: Video, protocol: Protocol, number: int = 0) -> Window:
     """That window of a video, or its last."""
-    up_to_it = itertools.islice(sliding_windows(video, protocol), number + 1)
-    return deque(up_to_it, maxlen=1).pop()
+    for index, window in enumerate(sliding_windows(video, protocol)):
+        if index == number:
+            return window
+    return window  # the last
 
 
 def clips_of(windows: Sequence[Window], device: torch.device) -> Tensor:
@@ -185,7 +193,14 @@ def clips_of(windows: Sequence[Window], device: torch.device) -> Tensor:
 # From videos to their curves
 
 Scorer = model.VJEPA | Callable[[Tensor, int], Any]  # a model, or a function like `copy_surprise`
-Trail = list[Any]  # a video's windows so far, without their frames, and last any BadInput
+
+
+@dataclass
+class Trail:
+    """What is kept of a video as it is read."""
+
+    windows: list[Window] = field(default_factory=list)  # without their frames
+    error: BadInput | None = None
 
 
 def score_videos(
@@ -196,7 +211,7 @@ def score_videos(
     show: Callable[[str], None] = lambda text: None,
 ) -> list[Line | BadInput]:
     """Each video's curves, or why it has none. A window that occurs twice is measured once."""
-    trails: dict[Video, Trail] = {video: [] for video in videos}
+    trails = {video: Trail() for video in videos}
     surprise_of = {}
     # A thread decodes the next batch while this one is measured.
     for batch in devices.prefetch(batches(trails, protocol, device)):
@@ -208,15 +223,15 @@ def score_videos(
 
     lines: list[Line | BadInput] = []
     for trail in trails.values():
-        if isinstance(trail[-1], BadInput):
-            lines.append(trail[-1])
+        if trail.error:
+            lines.append(trail.error)
             continue
-        curves = np.transpose([surprise_of[window.digests] for window in trail]).tolist()
+        by_window = [surprise_of[window.digests] for window in trail.windows]
         line = {
             "contexts": list(protocol.contexts),
-            "starts": [window.start for window in trail],
-            "spans": [[round(one.times[0], 3), round(one.times[-1], 3)] for one in trail],
-            "surprise": curves,
+            "starts": [window.start for window in trail.windows],
+            "spans": [[round(one.times[0], 3), round(one.times[-1], 3)] for one in trail.windows],
+            "surprise": np.transpose(by_window).tolist(),  # (contexts, windows)
         }
         lines.append(summarised(line))
     return lines
@@ -251,10 +266,10 @@ def batches(
 def recorded(video: Video, protocol: Protocol, trail: Trail) -> Iterator[Window]:
     try:
         for window in sliding_windows(video, protocol):
-            trail.append(window._replace(frames=()))
+            trail.windows.append(window._replace(frames=()))
             yield window
     except BadInput as error:  # a broken video does not stop the others
-        trail.append(error)
+        trail.error = error
 
 
 def batch_size(protocol: Protocol, device: torch.device) -> int:

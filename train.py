@@ -139,8 +139,10 @@ def train(
     log_every = min(10, math.ceil(recipe.steps / 100))  # a short run logs more often
     learner = data_parallel(net) if devices.DISTRIBUTED else net
     recent_targets: deque[Tensor] = deque(maxlen=48)  # for the collapse check
-    skipped_in_a_row, most_skipped = 0, min(20, recipe.steps)  # whose gradient is not finite
-    path, saved_at = out / checkpoint.NAME, time.monotonic()
+    skipped_in_a_row = 0  # steps whose gradient was not finite
+    most_skipped = min(20, recipe.steps)
+    path = out / checkpoint.NAME
+    saved_at = time.monotonic()
 
     steps = range(run["step"], recipe.steps)
     batches.start(steps)
@@ -174,8 +176,8 @@ def train(
                     loss += share.detach()
                     recent_targets.extend(sample_of(targets))
 
-                # As in the official code, gradients are clipped only after the warm-up.
                 lr, decay, momentum = schedule(recipe, step)
+                # As in the official code, gradients are clipped only after the warm-up.
                 limit = 10.0 if step > recipe.warmup * recipe.steps else math.inf
                 learned = update(net, optimizers, lr, decay, momentum, limit)
                 logger.count(loss.item() if learned else math.nan)
@@ -260,7 +262,7 @@ def data_parallel(net: model.VJEPA) -> DDP:
 def sample_of(targets: Tensor) -> Tensor:
     """Twelve tokens of each clip's (B, N, D) targets, always from the same positions.
 
-    256 channels are enough to see a collapse, and keep the check under 1% of a GPU's time.
+    256 channels are enough to see a collapse, and keep the check short on a wide model.
     """
     positions = torch.linspace(0, targets.shape[1] - 1, 12, device=targets.device).long()
     return targets[:, positions, :256].nan_to_num()  # a skipped step's may not be finite
@@ -350,7 +352,8 @@ def main() -> None:
     start = model.load(args.init) if args.init else None
     config = choose_config(args, start)
     recipe = choose_recipe(args, config)
-    out = args.out or Path("runs", f"{config.name}-tuned" if args.init else args.size or "toy")
+    size = args.size or "toy"
+    out = args.out or Path("runs", f"{config.name}-tuned" if args.init else size)
     path = out / checkpoint.NAME
 
     # A clip of a video file comes from a random moment, with Table S1's random crop and flip.
@@ -369,8 +372,10 @@ def main() -> None:
     )
     run["contents"] = clips.contents(source, saved.get("contents", []), run["skipped"])
     if run["step"] == recipe.steps:
-        return devices.print_main("It was trained before, so there is nothing to do.")
+        devices.print_main("It was trained before, so there is nothing to do.")
+        return
 
+    # The weights are fresh, or those of --init, or those that this run has saved.
     torch.manual_seed(args.seed)
     net = model.VJEPA(config)
     if saved:
@@ -379,8 +384,9 @@ def main() -> None:
         net.load_state_dict(start.state_dict())
     net.to(device)
     optimizers = make_optimizers(net, recipe, dtype)
-    for optimizer in optimizers if saved else []:
-        optimizer.load_state_dict(saved["optimizers"].pop(0))
+    if saved:
+        for optimizer in optimizers:
+            optimizer.load_state_dict(saved["optimizers"].pop(0))
     del start, saved  # these copies take gigabytes
 
     clips_that_fit, checkpointing = devices.fit_in_memory(
@@ -389,8 +395,9 @@ def main() -> None:
     parts = clips.split(recipe.batch, args.micro_batch or clips_that_fit, masks.GROUP)
     if checkpointing:
         net.checkpoint_activations()
-    repays = not config.is_toy and recipe.steps * recipe.batch >= 1000  # the minute that it takes
-    compiled = repays and devices.can_compile(device)
+    # Compiling takes a minute, which neither a toy nor a short trial would win back.
+    worth_compiling = not config.is_toy and recipe.steps * recipe.batch >= 1000
+    compiled = worth_compiling and devices.can_compile(device)
     if compiled:
         compile_blocks(net)
     devices.print_main(

@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -67,10 +66,8 @@ class Writer:
 
     def todo(self, together: int = 1, unit: str | None = None) -> list[list[Video]]:
         """This process's videos for each turn: up to `together` scenes, or labels of `unit`."""
-        by_scene = defaultdict(list)
-        for one in self.videos:
-            if one.label["video"] not in self.done:
-                by_scene[one.label[unit] if unit else one.scene].append(one)
+        missing = [one for one in self.videos if one.label["video"] not in self.done]
+        by_scene = scores.split(missing, lambda one: one.label[unit] if unit else one.scene)
         scenes = list(by_scene.values())
 
         processes = devices.WORLD_SIZE

@@ -198,7 +198,7 @@ def subsets(pairs: list[Pair]) -> dict[str, list[np.ndarray]]:
     for index, (_, video) in enumerate(pairs):
         group = video["group"]
         names = ["overall", *sorted(map(str, video.get("properties", [])))] if pooled else []
-        endings = ["", *map(", {}".format, video.get("tags", []))]
+        endings = [""] + [f", {tag}" for tag in video.get("tags", [])]
         for name, ending in dict.fromkeys(product([*names, f"group {group}"], endings)):
             rows[name + ending].setdefault(group, []).append(index)
 

@@ -55,7 +55,8 @@ def layout(pairs: list[Pair]) -> dict[str, dict[str, str]]:
     names: set[str] = set()
     for _, video in pairs:
         # A group stands in for its properties where it has none, or where they have no rows.
-        names |= subsets.keys() & video.get("properties", []) or {f"group {video['group']}"}
+        properties = subsets.keys() & video.get("properties", [])
+        names |= properties or {f"group {video['group']}"}
 
     rows = {}
     for name in [*sorted(names), *subsets.keys() & {"overall"}]:
@@ -143,7 +144,7 @@ def report(files: Files) -> None:
         rows = {name: first.rows[name] for name in [*layout(first.pairs), *tags]}
     body = []
     for name, row in rows.items():
-        others = map("{:.1f}".format, [row["paper"], row["max"]["auroc"]["value"]])
+        others = [f"{row['paper']:.1f}", f"{row['max']['auroc']['value']:.1f}"]
         body.append([name, str(row["pairs"]), interval(row["avg"]["accuracy"]), *others])
     if body:
         print(table(["", "pairs", "accuracy [95% interval]", "paper's protocol", "AUROC"], body))
