@@ -232,7 +232,7 @@ def main() -> None:
         rows, out = from_checkpoint(args)
     source = args.latents or args.data
     if fault := latents.fault(rows):
-        raise cli.BadInput(f"{source}: {fault}; see docs/formats.md")
+        raise cli.BadInput(f"{source}: {fault}; see docs/reference.md")
 
     results, shown = {}, {}
     for name in tqdm(latents.quantities(rows), "fitting", unit="quantity"):

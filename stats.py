@@ -8,7 +8,7 @@ This is how a violation-of-expectation experiment is judged. Videos come in pair
 one impossible, and a model that expects physics to hold is more surprised by the second.
 
 It prints what a paper would report, writes every number to stats.json, and draws stats.png.
-docs/statistics.md explains each of them.
+docs/reference.md explains each of them.
 """
 
 import gc

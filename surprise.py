@@ -433,8 +433,7 @@ def report(
     listed = summarise(lines, out)[:SHOWN]
     folder = files.beside(out, ".figures")
     for some in listed:
-        name = some[0].get("pair") or some[0]["video"]
-        draw(some, folder, name, scorer, videos, protocol)
+        draw(some, folder, scorer, videos, protocol)
     if listed:
         print(f"Drew {cli.counted(len(listed), 'figure')} in {folder}")
 
@@ -481,12 +480,12 @@ def verdict(pair: Sequence[Line]) -> str:
 def draw(
     lines: Sequence[Line],
     folder: Path,
-    name: str,
     scorer: Any,
     videos: Sequence[Video],
     protocol: Protocol,
 ) -> Path:
     """The figure of a lone video or of a pair, from their lines."""
+    name = lines[0].get("pair") or lines[0]["video"]
     names = [line["video"] for line in lines]
     videos = [video for video in videos if video.label["video"] in names]  # the possible one first
     end = lines[0]["spans"][-1][1]

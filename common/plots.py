@@ -183,23 +183,29 @@ def surprise(
 
     A strip's frames are evenly spread over its video, so each stands above its own time.
     """
-    # A ring and a cross both stay in view where two curves coincide.
-    styles = {"possible": "C0o-", "impossible": "C3x-"} if len(lines) == 2 else {"video": "k.-"}
-    heights = [1] * len(lines) + ([2, 1, 1] if heat else [2])
+    names = ["possible", "impossible"] if len(lines) == 2 else ["video"]
+    has_curves = not heat or len(lines[0]["spans"]) > 1  # of a lone window, the map tells more
+    heights = [1] * len(lines) + ([2] if has_curves else []) + ([2, 1] if heat else [])
     with drawing(path, title, height=1.6 * sum(heights)) as figure:
         plots = figure.subplots(len(heights), height_ratios=heights)
-        plot = plots[len(lines)]
-        marks = {}
-        for name, line, frames, above in zip(styles, lines, strips, plots):
-            strip(above, frames, name)
-            spans = np.array(line["spans"])
-            curve = np.min(line["surprise"], axis=0)  # over the contexts
-            [marks[name]] = plot.plot(spans.mean(axis=1), curve, styles[name], fillstyle="none")
-        marks["peak window"] = plot.axvspan(*spans[curve.argmax()], color="gold", alpha=0.2)
-        plot.set(xlim=(0, spans.max()), xlabel=f"{unit}, at the window's middle", ylabel="surprise")
-        legend(figure, marks)
+        for plot, frames, name in zip(plots, strips, names):
+            strip(plot, frames, name)
+        if has_curves:
+            legend(figure, curves(plots[len(lines)], dict(zip(names, lines)), unit))
         if heat:
-            heat_map(heat, unit, *plots[3:])
+            heat_map(heat, unit, *plots[-2:])
+
+
+def curves(plot: Any, lines: dict[str, Line], unit: str) -> Marks:
+    marks = {}
+    # A ring and a cross both stay in view where two curves coincide.
+    for name, style in zip(lines, ["C0o-", "C3x-"]):
+        spans = np.array(lines[name]["spans"])
+        curve = np.min(lines[name]["surprise"], axis=0)  # over the contexts
+        [marks[name]] = plot.plot(spans.mean(axis=1), curve, style, fillstyle="none")
+    marks["peak window"] = plot.axvspan(*spans[curve.argmax()], color="gold", alpha=0.2)
+    plot.set(xlim=(0, spans.max()), xlabel=f"{unit}, at the window's middle", ylabel="surprise")
+    return marks
 
 
 def strip(plot: Any, frames: Frames, label: str) -> None:

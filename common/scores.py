@@ -1,6 +1,6 @@
 """Scores files: reading them, pairing their videos up, and telling which files may stand together.
 
-A file is JSON Lines, one line a video, and docs/formats.md says what each key means. The measuring
+A file is JSON Lines, one line a video, and docs/reference.md says what each key means. The measuring
 is in stats.py.
 """
 
@@ -122,7 +122,7 @@ def parse(row: bytes | str, path: Path | str, number: int) -> Line:
             "writing it, run that command again"
         ) from None
     if not isinstance(found, dict) or found.get("format") != FORMAT:
-        raise BadInput(f"{where} is not a line of scores in format {FORMAT}; see docs/formats.md")
+        raise BadInput(f"{where} is not a line of scores in format {FORMAT}; see docs/reference.md")
 
     # pandas writes null for a key that a line lacked, and 1 or 1.0 for both the name "1" and true.
     line = {key: value for key, value in found.items() if value is not None}
@@ -133,7 +133,7 @@ def parse(row: bytes | str, path: Path | str, number: int) -> Line:
         line["possible"] = bool(line["possible"])
 
     if need := lacking(line):
-        raise BadInput(f"{where} needs {need}; see docs/formats.md")
+        raise BadInput(f"{where} needs {need}; see docs/reference.md")
     return line
 
 

@@ -148,7 +148,7 @@ def opened(path: Path) -> Iterator[Any]:
         raise BadInput(f"{path}: another command is writing it; wait for that") from error
     except (OSError, KeyError) as error:
         raise BadInput(
-            f"{path}: not a whole HDF5 file of episodes ({one_line(error)}); see docs/lewm.md"
+            f"{path}: not a whole HDF5 file of episodes ({one_line(error)}); see docs/data.md"
         ) from error
 
 

@@ -68,7 +68,7 @@ def search(folder: Path) -> list[str]:
                 others.append(os.path.join(parent, name))
 
     if not found:
-        raise BadInput(f"{folder}: no videos there, and no numbered frames; see docs/video.md")
+        raise BadInput(f"{folder}: no videos there, and no numbered frames; see docs/data.md")
     if others:
         which = f"{counted(len(others), 'file')}, such as {os.path.relpath(min(others), folder)}"
         tell(folder, f"{which}; to use one as a video, name it in a list")

@@ -146,7 +146,7 @@ def ask(client: Any, options: dict[str, Any], content: list[Any]) -> Any:
         return ask(client, options, content)
     cause = " ".join(complaint.replace(client.api_key, "KEY").split())[:200]
     raise BadInput(
-        f"{options['model']}: a request failed ({cause}); see docs/comparisons.md; "
+        f"{options['model']}: a request failed ({cause}); see docs/surprise.md; "
         "the same command resumes"
     )
 

@@ -72,13 +72,12 @@ def main() -> None:
             raise line
         lines.append(video.label | line)
 
-    # The name has the flags in it, so that one figure does not replace another.
-    settings = test.file_name(*saved.words).removesuffix(".jsonl")
-    name = f"{settings} {lines[0]['pair']}"
-    path = surprise.draw(lines, folder, name, net, pair, protocol)
+    # Each set of flags has a folder, so that one figure does not replace another.
+    folder /= test.file_name(*saved.words).removesuffix(".jsonl")
+    path = surprise.draw(lines, folder, net, pair, protocol)
     print(f"The verdict is {surprise.verdict(lines)}. Wrote {path}")
     if all_toy:
-        animate(net, {name: pair}, path.with_suffix(".gif"))
+        animate(net, {lines[0]["pair"]: pair}, path.with_suffix(".gif"))
 
 
 def find_pair(videos: list[Video], name: str | None) -> list[Video]:

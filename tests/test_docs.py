@@ -43,6 +43,19 @@ def test_every_python_example_runs(installed, command):
     assert "intphys: 2 of its 180 pairs" in command("stats.py", "mine.jsonl")
 
 
+def test_the_manual_stays_short():
+    assert len(PAGES) <= 1 + 10
+    assert sum(len(page.read_text("utf-8").split()) for page in PAGES) <= 13_000
+    assert len(PAGES[0].read_text("utf-8").splitlines()) <= 120
+
+
+def test_every_page_that_the_code_names_exists():
+    sources = [*ROOT.glob("*.py"), *ROOT.glob("[cde]*/*.py")]
+    text = "".join(source.read_text("utf-8") for source in sources)
+    named = set(re.findall(r"docs/\w+\.md", text))
+    assert named and all((ROOT / name).exists() for name in named)
+
+
 def test_every_link_within_the_docs_leads_somewhere():
     for page in PAGES:
         for link in re.findall(r"\]\((?!http)([^)]*)\)", page.read_text("utf-8")):

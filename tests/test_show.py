@@ -25,7 +25,7 @@ def test_a_pair_is_shown_with_the_commands_verdict(command, refusal):
     )
     printed = command("extras/show.py", "--pair", "permanence/visible/00/B", "--out", ".")
     assert f"The verdict is {'right' if impossible > possible else 'wrong'}" in printed
-    [figure] = Path().glob("toy_permanence_visible_00_B*.png")
+    [figure] = Path().glob("toy*/permanence_visible_00_B*.png")
     assert Image.open(figure).width > 1000 and Image.open(figure.with_suffix(".gif")).n_frames == 16
     assert "has no pair named x; its first is" in refusal("extras/show.py", "--pair", "x")
 
