@@ -201,8 +201,12 @@ def curves(plot: Any, lines: dict[str, Line], unit: str) -> Marks:
     # A ring and a cross both stay in view where two curves coincide.
     for name, style in zip(lines, ["C0o-", "C3x-"]):
         spans = np.array(lines[name]["spans"])
-        curve = np.min(lines[name]["surprise"], axis=0)  # over the contexts
-        [marks[name]] = plot.plot(spans.mean(axis=1), curve, style, fillstyle="none")
+        middles = spans.mean(axis=1)
+        by_context = np.transpose(lines[name]["surprise"])  # (windows, contexts)
+        if len(lines) == 1:
+            marks["each context"], *_ = plot.plot(middles, by_context, color="0.8")
+        curve = by_context.min(axis=1)
+        [marks[name]] = plot.plot(middles, curve, style, fillstyle="none")
     marks["peak window"] = plot.axvspan(*spans[curve.argmax()], color="gold", alpha=0.2)
     plot.set(xlim=(0, spans.max()), xlabel=f"{unit}, at the window's middle", ylabel="surprise")
     return marks
@@ -239,12 +243,14 @@ def heat_map(heat: Heat, unit: str, where: Any, when: Any) -> None:
 
 
 def accuracies(files: Files, path: Path) -> None:
-    """Each file's accuracy by property, and overall."""
+    """Each file's accuracy by property and overall, with a panel for each condition."""
     points = []
     for file in files:
-        points += [Point(file.name, row, **file.accuracy(row)) for row in tables.layout(file.pairs)]
+        for row, cells in tables.layout(file.pairs).items():
+            for condition, subset in reversed(cells.items()):  # "all" comes first
+                points.append(Point(file.name, row, **file.accuracy(subset), panel=condition))
     extents = sorted({extent(file.pairs) for file in files})
-    chart(bars, points, path, "On " + ", and ".join(extents))
+    chart(bars, points, path, "On " + ", and ".join(extents), columns=1)
 
 
 def perturbations(results: Result, path: Path) -> None:
@@ -262,18 +268,26 @@ def perturbations(results: Result, path: Path) -> None:
 def probes(results: Result, shown: Result, path: Path) -> None:
     """Predicted against true: a column for each of the first six quantities, a row a probe."""
     names = [name for name in shown if shown[name]][:6]
-    title = "Predicted against true z-scores, for up to six quantities. r is the trained encoder's."
+    title = (
+        "Predicted against true z-scores, of up to six quantities. The untrained r is in brackets."
+    )
     with drawing(path, title) as figure:
         marks = {}
         for name, column in zip(names, figure.subplots(2, len(names), squeeze=False).T):
-            true = np.ravel(shown[name]["true"])[:DOTS]  # all its dimensions together
+            true = np.ravel(shown[name]["true"])  # all its dimensions together
+            some = np.random.default_rng(0).permutation(len(true))[:DOTS]
             # The baseline is drawn first, so that it lies behind.
             encoders = {"untrained": shown[name].get("untrained"), "trained": shown[name]}
             for kind, plot in zip(("linear", "mlp"), column):
                 for label, predictions in encoders.items():
                     if predictions:
-                        points = true, np.ravel(predictions[kind])[:DOTS]
+                        points = true[some], np.ravel(predictions[kind])[some]
                         marks[label] = plot.scatter(*points, s=5, color=COLOURS.get(label, "C0"))
                 plot.axline((0, 0), slope=1, color="k", linewidth=0.6)
-                plot.set_title(f"{wrapped(name, 20)}\n{kind}: r = {results[name][kind]['r']:.2f}")
+                r = f"{results[name][kind]['r']:.2f}"
+                if baseline := results[name].get("untrained"):
+                    r += f" ({baseline[kind]['r']:.2f})"
+                if results[name][kind].get("linear_only"):
+                    r += "\nnever beat linear"
+                plot.set_title(f"{wrapped(name, 20)}\n{kind}: r = {r}")
         legend(figure, marks)

@@ -1,7 +1,7 @@
 """Scores files: reading them, pairing their videos up, and telling which files may stand together.
 
-A file is JSON Lines, one line a video, and docs/reference.md says what each key means. The measuring
-is in stats.py.
+A file is JSON Lines, one line a video, and docs/reference.md says what each key means. The
+measuring is in stats.py.
 """
 
 import json

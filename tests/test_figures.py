@@ -158,6 +158,15 @@ def test_noise_is_each_models_mean_over_seeds_at_each_level(command, refusal, dr
     assert sorted(heights(drawn["1a"])) == pytest.approx([40, 65, 90, 95])
 
 
+def test_the_figure_of_stats_tells_visible_from_occluded(command, drawn):
+    videos = intphys("ours", [(1, 2), (1, 2), (1, 2), (2, 1)])
+    for video in videos[:4]:
+        video["tags"] = ["visible"]
+    command("stats.py", write_lines("s.jsonl", videos))
+    panels = {plot.get_title(): plot.patches[0].get_height() for plot in drawn["stats"].axes}
+    assert panels == {"all": 75, "visible": 100, "occluded": 50}
+
+
 def test_the_figure_of_stats_holds_many_long_names(command, drawn):
     name = "runs/a-long-name-for-a-run-with-many-flags/seed"
     paths = [write_lines(f"{i}.jsonl", toy(f"{name}{i}", i, 10, 8)) for i in range(8)]
@@ -178,7 +187,8 @@ def test_a_video_and_a_pair_are_drawn_with_their_minimum_over_contexts(drawn, wi
     np.testing.assert_allclose(found, curves.min(axis=1))
     assert drawn["pair"].get_suptitle() == "Right"
     plots.surprise(videos[:1], [pictures], "frame", "v", Path("curve.png"))
-    np.testing.assert_allclose(drawn["curve"].axes[-1].lines[-1].get_ydata(), curves[0].min(axis=0))
+    found = [line.get_ydata() for line in drawn["curve"].axes[-1].lines]
+    np.testing.assert_allclose(found, [*curves[0], curves[0].min(axis=0)])
 
 
 @pytest.mark.parametrize("size", [0, 2])
@@ -189,7 +199,7 @@ def test_a_pairs_gap_is_drawn_where_and_when_it_is(drawn, size):
     gaps[2, 0, 1] = size
     heat = plots.Heat(gaps, frames, [0.5, 1, 1.5, 2])
     plots.surprise([line, line], [frames, frames], "seconds", "", Path("pair.png"), heat)
-    *_, where, when = drawn["pair"].axes
+    _, _, where, when = drawn["pair"].axes  # one window makes no curve
     assert [bar.get_height() for bar in when.patches] == pytest.approx([0, 0, size / 6, 0])
     assert [text.get_text() for text in when.get_xticklabels()] == ["0.5", "1", "1.5", "2"]
     for screen, gap in zip(where.child_axes, gaps, strict=True):
@@ -211,7 +221,7 @@ def test_probes_are_drawn_with_the_untrained_baseline(drawn):
     true = np.arange(6.0).reshape(3, 2)
     untrained = {"linear": -true, "mlp": 0 * true}
     shown = {"x": {"true": true, "linear": true, "mlp": true, "untrained": untrained}, "y": {}}
-    fit = {"linear": {"r": 1}, "mlp": {"r": 1}}
+    fit = {"linear": {"r": 1}, "mlp": {"r": 1, "linear_only": True}}
     results = {
         "x": fit | {"untrained": {"linear": {"r": -1}, "mlp": {"r": 0, "linear_only": True}}},
         "y": {},
@@ -219,8 +229,9 @@ def test_probes_are_drawn_with_the_untrained_baseline(drawn):
     plots.probes(results, shown, Path("probe.png"))
     linear, mlp = drawn["probe"].axes
     assert labels(drawn["probe"]) == ["untrained", "trained"]
-    assert list(linear.collections[0].get_offsets()[:, 1]) == [0, -1, -2, -3, -4, -5]
-    assert "linear: r = 1.00" in linear.get_title() and "mlp: r = 1.00" in mlp.get_title()
+    assert sorted(linear.collections[0].get_offsets().tolist()) == [[i, -i] for i in range(6)]
+    assert linear.get_title().endswith("linear: r = 1.00 (-1.00)")
+    assert mlp.get_title().endswith("mlp: r = 1.00 (0.00)\nnever beat linear")
 
 
 @pytest.mark.slow
