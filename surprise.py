@@ -486,8 +486,8 @@ def draw(
 ) -> Path:
     """The figure of a lone video or of a pair, from their lines."""
     name = lines[0].get("pair") or lines[0]["video"]
-    names = [line["video"] for line in lines]
-    videos = [video for video in videos if video.label["video"] in names]  # the possible one first
+    wanted = [line["video"] for line in lines]
+    videos = [video for video in videos if video.label["video"] in wanted]  # the possible one first
     end = lines[0]["spans"][-1][1]
     times = (np.arange(8) + 0.5) / 8 * end
     strips = [video.stills(times) for video in videos]

@@ -185,7 +185,11 @@ def surprise(
     """
     names = ["possible", "impossible"] if len(lines) == 2 else ["video"]
     has_curves = not heat or len(lines[0]["spans"]) > 1  # of a lone window, the map tells more
-    heights = [1] * len(lines) + ([2] if has_curves else []) + ([2, 1] if heat else [])
+    heights = [1] * len(lines)  # the strips
+    if has_curves:
+        heights.append(2)
+    if heat:
+        heights += [2, 1]  # where, and when
     with drawing(path, title, height=1.6 * sum(heights)) as figure:
         plots = figure.subplots(len(heights), height_ratios=heights)
         for plot, frames, name in zip(plots, strips, names):
@@ -265,6 +269,16 @@ def perturbations(results: Result, path: Path) -> None:
 # ---- probe.py ------------------------------------------------------------------------------------
 
 
+def caption(result: Result, kind: str) -> str:
+    """The r of one kind of probe, and in brackets the untrained encoder's."""
+    text = f"{kind}: r = {result[kind]['r']:.2f}"
+    if "untrained" in result:
+        text += f" ({result['untrained'][kind]['r']:.2f})"
+    if result[kind].get("linear_only"):
+        text += "\nnever beat linear"
+    return text
+
+
 def probes(results: Result, shown: Result, path: Path) -> None:
     """Predicted against true: a column for each of the first six quantities, a row a probe."""
     names = [name for name in shown if shown[name]][:6]
@@ -284,10 +298,5 @@ def probes(results: Result, shown: Result, path: Path) -> None:
                         points = true[some], np.ravel(predictions[kind])[some]
                         marks[label] = plot.scatter(*points, s=5, color=COLOURS.get(label, "C0"))
                 plot.axline((0, 0), slope=1, color="k", linewidth=0.6)
-                r = f"{results[name][kind]['r']:.2f}"
-                if baseline := results[name].get("untrained"):
-                    r += f" ({baseline[kind]['r']:.2f})"
-                if results[name][kind].get("linear_only"):
-                    r += "\nnever beat linear"
-                plot.set_title(f"{wrapped(name, 20)}\n{kind}: r = {r}")
+                plot.set_title(f"{wrapped(name, 20)}\n{caption(results[name], kind)}")
         legend(figure, marks)

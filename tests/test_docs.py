@@ -50,7 +50,8 @@ def test_the_manual_stays_short():
 
 
 def test_every_page_that_the_code_names_exists():
-    sources = [*ROOT.glob("*.py"), *ROOT.glob("[cde]*/*.py")]
+    folders = [ROOT, ROOT / "common", ROOT / "data", ROOT / "extras"]
+    sources = [source for folder in folders for source in folder.glob("*.py")]
     text = "".join(source.read_text("utf-8") for source in sources)
     named = set(re.findall(r"docs/\w+\.md", text))
     assert named and all((ROOT / name).exists() for name in named)
