@@ -25,7 +25,7 @@ NO_TABLE := | sed '/^Pair accuracy on/,/^For intervals/d'
 
 # No result is a target of make's. Each command knows whether its earlier results still hold, and
 # resumes or refuses, so make always asks it.
-.PHONY: demo trained untrained copy copy-latents emergence animation noise study lewm
+.PHONY: demo trained untrained copy copy-latents emergence animation noise masks study lewm
 .PHONY: gpu test test-slow lint python
 
 # The demo keeps seven checkpoints along the way, and scores each on a few scenes.
@@ -37,7 +37,8 @@ demo: $(VENV)/core  # train the toy model, and test it on impossible events besi
 	@$(TOGETHER) trained untrained emergence copy-latents copy animation
 	$(BIN)/python stats.py $(TOY)/toy.jsonl $(TOY)/toy-untrained0.jsonl $(TOY)/toy-copy.jsonl \
 		$(TOY)/toy-copy-latents.jsonl --out $(TOY)
-	@echo "Next, run make noise, to see why a JEPA predicts representations and not pixels."
+	@echo "Next, make noise shows why a JEPA predicts representations and not pixels, and"
+	@echo "make masks shows physics emerge from masks that do not single out the future."
 
 trained:
 	$(SURPRISE) --checkpoint $(TOY) --out $(TOY)/toy.jsonl $(NO_TABLE)
@@ -64,6 +65,25 @@ noise-%:
 	$(TRAIN) --target $* $(if $(filter latent,$*),--keep-every $(KEEP_EVERY)) --out $(RUN)
 	for level in 0 0.5 1 1.5; do \
 		$(SURPRISE) --checkpoint $(RUN) --noise $$level --out $(RUN)/noise$$level.jsonl $(NO_TABLE) || exit; done
+
+MASKS := $(RUNS)/masks
+KINDS := block boxes random future
+SOME := $(or $(SCENES),150)
+ON_SOME := $(BIN)/python surprise.py --scenes $(SOME)
+
+# The figure is against time, so only two jobs run at once, and each has a core to itself.
+masks: $(VENV)/core  # train with four kinds of mask, and draw accuracy against training time
+	OMP_NUM_THREADS=1 $(MAKE) --no-print-directory -j 2 $(KINDS:%=mask-%)
+	for baseline in copy copy-latents "untrained "{0,1,2}; do \
+		$(ON_SOME) --checkpoint $(MASKS)/boxes --$$baseline --out $(MASKS)/$${baseline/ /}.jsonl $(NO_TABLE) || exit; done
+	$(BIN)/python -m extras.figures --minutes $(MASKS)/*.jsonl --out $(MASKS) \
+		$(foreach kind,$(KINDS),--model $(kind) $(MASKS)/$(kind)/toy-scenes$(SOME)[.-]*jsonl)
+
+# Each run keeps six checkpoints. The others get as many steps as boxes have by default.
+mask-%: LENGTH = $(or $(STEPS),$(if $(filter future,$*),2100,7200))
+mask-%:
+	$(BIN)/python train.py --mask $* --steps $(LENGTH) --keep-every $$(( ($(LENGTH) + 5) / 6 )) --out $(MASKS)/$*
+	$(ON_SOME) --checkpoint $(MASKS)/$*/step*.pt $(NO_TABLE)
 
 study: $(VENV)/core  # the whole paper at toy scale, two runs at a time; stop it and resume at will
 	OMP_NUM_THREADS=1 $(MAKE) -j 2 -f extras/study.mk PYTHON=$(BIN)/python S=$(RUNS)/study \

@@ -2,7 +2,8 @@
 
     block    the target is some rectangles, in every frame. This is the paper's choice.
     causal   the same, and the last quarter of the clip too
-    random   90% of the tokens, anywhere
+    random   90% of the tokens, anywhere; or fewer, in a toy's small frame
+    boxes    some boxes in space and time, anywhere. They favour neither the past nor the future.
     future   everything after some moment. Surprise is measured with this one.
 
 A clip is cut into tokens, numbered by time, then row, then column. A mask is two tensors of those
@@ -17,9 +18,10 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-KINDS = ("block", "causal", "random", "future")
+KINDS = ("block", "causal", "random", "boxes", "future")
 TUBELET = 2  # frames in a token
 GROUP = 24  # clips whose masks are drawn together: one GPU's in the official code (see `stack`)
+TOY_CONTEXT = 4 / 9  # the share of a clip that a toy needs to see, if its masks are not the future
 
 
 class Grid(NamedTuple):
@@ -65,6 +67,8 @@ def draw(kind: str, grid: Grid, rng: Generator) -> list[Mask]:
         return [short_range, long_range]
     if kind == "random":
         return [random(grid, rng)]
+    if kind == "boxes":
+        return [boxes(grid, rng)]
     if kind == "future":
         # See 6 to 10 frames of 16. With fewer, many objects have not yet come in to be predicted.
         shortest = max(1, grid.time * 3 // 8)
@@ -83,7 +87,9 @@ def future(grid: Grid, context_frames: int) -> Mask:
 
 def random(grid: Grid, rng: Generator) -> Mask:
     """See a tenth of the tokens, from anywhere in the clip."""
-    context_size = max(1, round(0.1 * grid.size))
+    # With 3 x 3 tokens a frame, a tenth would be 7 tokens, from which nothing is learned.
+    share = 0.1 if grid.rows > 3 else TOY_CONTEXT
+    context_size = max(1, round(share * grid.size))
     return stack([rng.permutation(grid.size) >= context_size for _ in range(GROUP)])
 
 
@@ -110,6 +116,24 @@ def blocks(grid: Grid, rng: Generator, count: int, scale: float, causal: bool) -
         if not is_target.all():  # with no context there is nothing to predict from: draw again
             group.append(is_target)
     return stack(group)
+
+
+def boxes(grid: Grid, rng: Generator) -> Mask:
+    """Three boxes grow from random points of the clip, until they hide enough of it.
+
+    Every clip hides equally many tokens, so `stack` cuts none, and time has no favoured direction.
+    """
+    places = (grid.positions().numpy() + 0.5) / grid  # (1, N, 3), each from 0 to 1
+    centres = rng.random((GROUP, 3, 1, 3))  # (clips, boxes, 1, 3)
+    # How fast each grows in time, height and width. They are wide, or a thing that slides would
+    # soon come into view again, and its path would only have to be joined up.
+    speeds = rng.uniform([1 / 8, 1 / 6, 1], [3 / 8, 1 / 2, 1], centres.shape)
+    reached = (abs(places - centres) / speeds).max(axis=-1)  # when each box reaches each token
+    first_reached = reached.min(axis=1)  # (clips, N)
+    # A box reaches a whole face at once. Left to the sort, such ties would go to earlier tokens.
+    first_reached += 1e-9 * rng.random(first_reached.shape)
+    rank = first_reached.argsort().argsort()
+    return stack(list(rank < round((1 - TOY_CONTEXT) * grid.size)))
 
 
 def stack(group: list[np.ndarray]) -> Mask:

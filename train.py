@@ -53,6 +53,7 @@ class Recipe:
     start_momentum: float = 0.998  # of the target encoder's exponential moving average (EMA)
     final_momentum: float = 1.0
     muon: bool = False  # Muon in place of AdamW, for the matrices of the linear layers
+    noise: float = toy.MAX_NOISE  # the strongest, in clips of the toy world
 
 
 PAPER = Recipe()
@@ -70,6 +71,8 @@ TOY = Recipe(  # for minutes on a CPU; docs/toy.md gives the reason for each val
     final_momentum=0.993,
     muon=True,
 )
+# Boxes are less like the test, so they take longer. A clearer picture wins some of that back.
+TOY_BOXES = replace(TOY, mask="boxes", steps=7200, noise=0.8)
 
 
 def schedule(recipe: Recipe, step: int) -> tuple[float, float, float]:
@@ -358,7 +361,9 @@ def main() -> None:
 
     # A clip of a video file comes from a random moment, with Table S1's random crop and flip.
     shape = clips.Shape(masks.GROUP, config.frames, config.resolution, config.fps)
-    source = clips.source(shape, args.data, args.video_fraction, args.frame_fraction, args.clips)
+    source = clips.source(
+        shape, args.data, args.video_fraction, args.frame_fraction, args.clips, recipe.noise
+    )
     device = devices.choose_device(args.device, small=config.is_toy)
     dtype = devices.training_dtype(args.dtype, device)
     devices.join(device, timeout=timedelta(hours=1))
@@ -430,7 +435,8 @@ def choose_config(args: argparse.Namespace, start: model.VJEPA | None) -> model.
 
 
 def choose_recipe(args: argparse.Namespace, config: model.Config) -> Recipe:
-    recipe = replace(TOY if config.is_toy else PAPER, **cli.given(args, "steps", "batch", "mask"))
+    toys = TOY_BOXES if args.mask == "boxes" else TOY
+    recipe = replace(toys if config.is_toy else PAPER, **cli.given(args, "steps", "batch", "mask"))
     if args.lr:  # the whole schedule keeps its shape
         scale = args.lr / recipe.peak_lr
         start_lr, final_lr = scale * recipe.start_lr, scale * recipe.final_lr

@@ -98,6 +98,7 @@ class Log:
             seconds = time.perf_counter() - self.began
             line = {"step": run["step"], "loss": statistics.fmean(finite), **values}
             line["clips_per_second"] = len(self.losses) * run["settings"]["batch"] / seconds
+            line["seconds"] = seconds
             line["waiting"] = max(waits) / seconds
             line["skipped_files"] = len(run["skipped"])
             line["skipped_steps"] = run["skipped_steps"]

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -281,7 +282,7 @@ BENCHMARKS = {
 def entries(name: str, given: Path | str | None) -> list[Entry]:
     """A benchmark's videos. A missing one is downloaded, but never into a folder in use."""
     benchmark, root = BENCHMARKS[name], Path(given or download.HOME / name)
-    in_use = given and root.exists() and find.entries(root)
+    in_use = given and root.exists() and not all(map(find.stray, os.listdir(root)))
     if not locate(benchmark, root) and not in_use:
         if isinstance(benchmark.source, str):
             raise BadInput(

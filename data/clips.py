@@ -50,9 +50,10 @@ class Shape(NamedTuple):
 class Toy:
     """Ever new clips of the toy world, or only the first `limit` of one fixed collection."""
 
-    def __init__(self, shape: Shape, limit: int | None) -> None:
+    def __init__(self, shape: Shape, limit: int | None, noise: float = toy.MAX_NOISE) -> None:
         self.shape = shape
         self.limit = limit
+        self.noise = noise
         self.name = f"{limit} clips of the toy world" if limit else "the toy world"
         if limit:
             groups = range(math.ceil(limit / shape.group))
@@ -72,7 +73,7 @@ class Toy:
         videos = toy.render(toy.simulate(worlds[rows], self.shape.frames), self.shape.resolution)
         for frames, row in zip(videos, range(rows.start, rows.stop)):
             rng = default_rng([NOISE, *key, row])  # the same noise, however the batch is split
-            frames[:] = toy.add_noise(frames, rng.uniform(0, toy.MAX_NOISE), rng)
+            frames[:] = toy.add_noise(frames, rng.uniform(0, self.noise), rng)
         return videos
 
 
@@ -158,7 +159,12 @@ Source = Toy | Episodes | Videos
 
 
 def source(
-    shape: Shape, data: list[str], video_fraction: float, frame_fraction: float, clips: int | None
+    shape: Shape,
+    data: list[str],
+    video_fraction: float,
+    frame_fraction: float,
+    clips: int | None,
+    noise: float,
 ) -> Source:
     """What train.py's --data names, cut down as its other flags ask."""
     if not (0 < video_fraction <= 1 and 0 < frame_fraction <= 1):
@@ -166,7 +172,7 @@ def source(
     if data == ["toy"]:
         if video_fraction < 1 or frame_fraction < 1:
             raise BadInput("the toy world has no end to take a fraction of; limit it with --clips")
-        return Toy(shape, clips)
+        return Toy(shape, clips, noise)
     if clips:
         raise BadInput("--clips limits the toy world; for videos, use --video-fraction")
     paths = [Path(name) for name in data]

@@ -126,11 +126,6 @@ def images_in(folder: Path) -> tuple[str, ...]:
     return tuple(frames)
 
 
-def entries(folder: Path) -> list[Path]:
-    names = sorted(sorted(os.listdir(folder)), key=natural)
-    return [folder / name for name in names if not stray(name)]
-
-
 def stray(name: str) -> bool:
     """Left by a file manager or an archiver, like ._clip.mp4, or a folder of our own figures."""
     return bool(re.fullmatch(r"\..*|__MACOSX|Thumbs\.db|desktop\.ini|.*\.figures", name))

@@ -37,7 +37,7 @@ DIAMOND, BALL, SQUARE = 1.0, 2.0, 8.0  # the p of |x|^p + |y|^p <= 1
 LONG = 100.0  # half a shelf's length
 AWAY = 1000.0  # the x of a body that takes no part
 
-MAX_NOISE = 1.2  # each training clip has a strength of noise from 0 to this
+MAX_NOISE = 1.2  # each training clip has a strength of noise from 0 to this, by default
 
 
 # --------------------------------------------------------------------------------------------------

@@ -4,6 +4,7 @@
     python -m extras.figures --model V-JEPA seed*/toy.jsonl --model untrained untrained*.jsonl
     python -m extras.figures --emergence runs/toy/toy-scenes75*.jsonl    # along training
     python -m extras.figures --noise --model latent a*.jsonl --model pixels b*.jsonl
+    python -m extras.figures --minutes --model a a/toy*.jsonl --model b b/toy*.jsonl
     python -m extras.figures --log runs/L/log.jsonl             # is it learning?
     python -m extras.figures --masks                            # what each kind of mask hides
 
@@ -14,6 +15,7 @@ its bootstrap interval. 2A needs a model named untrained, and 2B scores of IntPh
 import json
 import re
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -157,17 +159,22 @@ def figure_2b(files: Files, path: Path, title: str) -> None:
 # ---- Accuracy as one thing changes ---------------------------------------------------------------
 
 
-def emergence(run: Files, path: Path) -> None:
-    """Each property's accuracy along one run."""
+def steps_of(run: Files) -> list[int]:
+    """The training step of each file. They must be of one run, and scored in one way."""
     if found := scores.unlike(run, "step", "weights", "dtype"):
-        raise BadInput(f"{found}; --emergence draws one run, scored in one way")
+        raise BadInput(f"{found}; a curve is one run, scored in one way")
     steps = [file.origin["step"] for file in run]
     if len(set(steps) - {None}) < max(2, len(run)):
         raise BadInput(
-            f'--emergence needs two files or more, each with a "step" of its own, and got {steps}; '
+            f'a curve needs two files or more, each with a "step" of its own, and got {steps}; '
             "see train.py --keep-every"
         )
+    return steps
 
+
+def emergence(run: Files, path: Path) -> None:
+    """Each property's accuracy along one run."""
+    steps = steps_of(run)
     scores.cut(run, scores.shared(run))
     pairs = run[0].pairs
     subsets = scores.subsets(pairs)
@@ -177,6 +184,26 @@ def emergence(run: Files, path: Path) -> None:
         surprise = stats.summarise(file.pairs).avg
         points += [Point(row, step, stats.pair_accuracy(surprise, subsets[row])) for row in rows]
     chart(lines, points, path, f"On {scores.extent(pairs)}", "training step")
+
+
+def minutes(files: Files, path: Path) -> None:
+    """Each run's overall accuracy against its training time. A baseline is a level line."""
+    scores.cut(files, scores.shared(files))
+    measure(files, ["overall"])
+    baselines = [file for file in files if file.name in scores.BASELINES]
+    trained = [file for file in files if file.name not in scores.BASELINES]
+    points = []
+    for run in split(trained, lambda file: file.name).values():
+        log = read_log(Path(run[0].path).with_name("log.jsonl"), "seconds")
+        for step, file in zip(steps_of(run), run):
+            seconds = sum(row["seconds"] for row in log if row["step"] <= step)
+            points.append(Point(file.name, seconds / 60, **file.accuracy("overall")))
+    end = max((point.x for point in points), default=1)
+    for file in baselines:
+        points += [Point(file.name, time, **file.accuracy("overall")) for time in (0, end)]
+    chart(
+        lines, points, path, f"Overall, on {scores.extent(files[0].pairs)}", "minutes of training"
+    )
 
 
 def noise(files: Files, path: Path) -> None:
@@ -206,16 +233,19 @@ CURVES = {
 }
 
 
-def training_curves(log: str, path: Path) -> None:
-    try:
-        *text, _ = Path(log).read_bytes().split(b"\n")  # the run may be writing its last line
+def read_log(path: Path, key: str = "step") -> list[scores.Line]:
+    """The lines of a training log, which must all have that key."""
+    with suppress(ValueError, TypeError):
+        *text, _ = path.read_bytes().split(b"\n")  # the run may be writing its last line
         rows = [json.loads(row) for row in text]
-        steps = [row["step"] for row in rows]
-    except (ValueError, KeyError, TypeError):
-        steps = []
-    if not steps:
-        raise BadInput(f"{log}: not a training log with any steps; pass a run's log.jsonl")
+        if rows and all(key in row for row in rows):
+            return rows
+    raise BadInput(f'{path}: not a training log with "{key}" in each line; use a run\'s log.jsonl')
 
+
+def training_curves(log: str, path: Path) -> None:
+    rows = read_log(Path(log))
+    steps = [row["step"] for row in rows]
     collapsed = [row["step"] for row in rows if row.get("collapsed")]
     title = f"The targets had collapsed, first at step {collapsed[0]}" if collapsed else ""
     with plots.drawing(path, title) as figure:
@@ -257,6 +287,7 @@ def main() -> None:
     add("--model", nargs="+", action="append", default=[], help="a name, and then its scores files")
     add("--emergence", nargs="+", default=[], help="the scores of one run at several steps")
     add("--noise", action="store_true", help="draw the scores against their noise, as noise.png")
+    add("--minutes", action="store_true", help="draw runs against training time, as minutes.png")
     add("--log", help="a run's log.jsonl, to draw as training.png")
     add("--masks", action="store_true", help="draw every kind of mask, as masks.png")
     add("--out", type=Path, help="a folder (default: figures/ beside the first input)")
@@ -288,6 +319,8 @@ def main() -> None:
         emergence(scores.load(args.emergence), out / "emergence.png")
     if args.noise:
         noise(files, out / "noise.png")
+    elif args.minutes:
+        minutes(files, out / "minutes.png")
     else:
         papers_figures(files, models, out)
 

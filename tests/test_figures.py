@@ -133,6 +133,27 @@ def test_emergence_is_each_propertys_accuracy_in_the_order_of_the_steps(command,
     assert "two files or more" in refusal("extras/figures.py", "--emergence", paths[0])
 
 
+def test_minutes_are_those_of_each_runs_own_log(command, refusal, drawn):
+    def run(name, seconds, *rights):
+        log = [{"step": step, "seconds": seconds} for step in (10, 20, 30, 40)]
+        write_lines(f"{name}/log.jsonl", log)
+        files = [right_of(right, 10, model=name, step=20 * i) for i, right in enumerate(rights, 1)]
+        paths = [write_lines(f"{name}/{i}.jsonl", made) for i, made in enumerate(files)]
+        return ["--model", name, *paths]
+
+    copy = write_lines("copy.jsonl", right_of(4, 10, model="copy"))
+    words = ["extras/figures.py", "--minutes", copy, *run("a", 30, 6, 9), *run("b", 90, 5, 7)]
+    command(*words)
+    curves = [line.get_xydata() for line in drawn["minutes"].axes[0].lines[:3]]
+    expected = [[[1, 60], [2, 90]], [[3, 50], [6, 70]], [[0, 40], [6, 40]]]
+    np.testing.assert_allclose(curves, expected)
+    assert labels(drawn["minutes"]) == ["a", "b", "copy"]
+
+    assert "a curve is one run" in refusal(*words[:6], "b/1.jsonl")
+    write_lines("a/log.jsonl", [{"step": 10}])  # as version 0.2 wrote it
+    assert 'a/log.jsonl: not a training log with "seconds"' in refusal(*words)
+
+
 @pytest.mark.slow
 def test_noise_is_each_models_mean_over_seeds_at_each_level(command, refusal, drawn):
     def file(weights, noise, right, videos=""):

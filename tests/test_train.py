@@ -1,3 +1,4 @@
+import argparse
 import errno
 import math
 import os
@@ -348,13 +349,12 @@ def test_a_pixel_predictor_trains_and_is_scored_by_its_pixels(small_b, command):
     np.testing.assert_allclose(read_lines("s")[0]["surprise"], 127 / 128, atol=1e-4)
 
 
-def test_the_toy_world_can_be_limited(monkeypatch):
+def test_the_toy_world_can_be_limited():
     def distinct(limit):
-        source = clips.Toy(clips.Shape(24, 16, 16, 5), limit)
+        source = clips.Toy(clips.Shape(24, 16, 16, 5), limit, noise=0)  # noise is always new
         drawn = torch.cat([source.clips([0, step, 0], slice(0, 24), {}) for step in range(5)])
         return {clip.numpy().tobytes() for clip in drawn}
 
-    monkeypatch.setattr(clips.toy, "MAX_NOISE", 0)  # the camera's noise is always new
     assert len(distinct(None)) == 120 and len(distinct(10)) == 10 and distinct(3) < distinct(10)
 
 
@@ -516,3 +516,26 @@ def test_processes_stop_together_when_one_of_them_is_asked_to():
     os.kill(children(process)[-1], signal.SIGUSR1)
     output = process.communicate(timeout=100)[0]
     assert output.count(f"stopped at step {step_of('runs/toy')};") == 1
+
+
+def test_boxes_have_a_toy_recipe_of_their_own_and_other_sizes_keep_the_papers():
+    def recipe(size, mask):
+        return train.choose_recipe(argparse.Namespace(mask=mask, lr=None), model.SIZES[size])
+
+    assert recipe("toy", "boxes") == train.TOY_BOXES != replace(train.TOY, mask="boxes")
+    assert recipe("toy", None) == train.TOY and recipe("L", None) == train.PAPER
+    assert recipe("L", "boxes") == replace(train.PAPER, mask="boxes")
+
+
+@pytest.mark.parametrize(("mask", "strongest"), [("future", 1.2), ("boxes", 0.8)])
+def test_the_recipe_sets_the_noise_of_the_training_clips(command, mask, strongest):
+    with mock.patch.object(clips.toy, "add_noise", wraps=clips.toy.add_noise) as add_noise:
+        command("train.py", "--mask", mask, "--steps", 3)
+    strengths = [call.args[1] for call in add_noise.call_args_list]
+    assert 0.9 * strongest < max(strengths) < strongest
+
+
+def test_the_logs_seconds_agree_with_its_speed(command):
+    command("train.py", "--mask", "boxes", "--steps", 2, "--batch", 3)
+    rows = read_lines("runs/toy/log.jsonl")
+    assert [row["seconds"] * row["clips_per_second"] for row in rows] == pytest.approx([3, 3])
