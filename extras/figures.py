@@ -264,7 +264,7 @@ def every_mask(path: Path) -> None:
     grid = masks.Grid(8, 14, 14)
     rows = []
     for kind in masks.KINDS:
-        for context, target in masks.draw(kind, grid, np.random.default_rng(1)):
+        for context, target in masks.draw(kind, grid, np.random.default_rng(0)):
             colours = np.full((grid.size, 3), 0.7)
             colours[context[0]] = 0.12, 0.47, 0.71
             colours[target[0]] = 1, 0.5, 0.05
