@@ -79,7 +79,8 @@ masks: $(VENV)/core  # train with four kinds of mask, and draw accuracy against 
 	$(BIN)/python -m extras.figures --minutes $(MASKS)/*.jsonl --out $(MASKS) \
 		$(foreach kind,$(KINDS),--model $(kind) $(MASKS)/$(kind)/toy-scenes$(SOME)[.-]*jsonl)
 
-# Each run keeps six checkpoints. The others get as many steps as boxes have by default.
+# Each run keeps six checkpoints. Future masks get the steps of train.py's TOY, and the others
+# those of its TOY_BOXES.
 mask-%: LENGTH = $(or $(STEPS),$(if $(filter future,$*),2100,7200))
 mask-%:
 	$(BIN)/python train.py --mask $* --steps $(LENGTH) --keep-every $$(( ($(LENGTH) + 5) / 6 )) --out $(MASKS)/$*

@@ -123,17 +123,30 @@ def boxes(grid: Grid, rng: Generator) -> Mask:
 
     Every clip hides equally many tokens, so `stack` cuts none, and time has no favoured direction.
     """
-    places = (grid.positions().numpy() + 0.5) / grid  # (1, N, 3), each from 0 to 1
-    centres = rng.random((GROUP, 3, 1, 3))  # (clips, boxes, 1, 3)
-    # How fast each grows in time, height and width. They are wide, or a thing that slides would
-    # soon come into view again, and its path would only have to be joined up.
-    speeds = rng.uniform([1 / 8, 1 / 6, 1], [3 / 8, 1 / 2, 1], centres.shape)
-    reached = (abs(places - centres) / speeds).max(axis=-1)  # when each box reaches each token
-    first_reached = reached.min(axis=1)  # (clips, N)
+    # Points of the clip are (time, height, width), each from 0 to 1.
+    places = (grid.positions().numpy() + 0.5) / grid  # the tokens' middles: (1, N, 3)
+    count = 3
+    centres = rng.random((GROUP, count, 1, 3))
+
+    # How fast each box grows along each axis. They are wide, or a thing that slides would soon
+    # come into view again, and its path would only have to be joined up.
+    slowest = [1 / 8, 1 / 6, 1]
+    fastest = [3 / 8, 1 / 2, 1]
+    speeds = rng.uniform(slowest, fastest, centres.shape)
+
+    # A box reaches a token once it has grown far enough along all three axes.
+    distances = abs(places - centres)  # (clips, boxes, N, 3)
+    reached = (distances / speeds).max(axis=-1)  # when: (clips, boxes, N)
+    first_reached = reached.min(axis=1)  # by any box: (clips, N)
     # A box reaches a whole face at once. Left to the sort, such ties would go to earlier tokens.
     first_reached += 1e-9 * rng.random(first_reached.shape)
-    rank = first_reached.argsort().argsort()
-    return stack(list(rank < round((1 - TOY_CONTEXT) * grid.size)))
+
+    # The tokens that are reached first are the target.
+    target_size = round((1 - TOY_CONTEXT) * grid.size)
+    order = first_reached.argsort()
+    rank = order.argsort()  # each token's place in that order
+    is_target = rank < target_size
+    return stack(list(is_target))
 
 
 def stack(group: list[np.ndarray]) -> Mask:

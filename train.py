@@ -435,8 +435,13 @@ def choose_config(args: argparse.Namespace, start: model.VJEPA | None) -> model.
 
 
 def choose_recipe(args: argparse.Namespace, config: model.Config) -> Recipe:
-    toys = TOY_BOXES if args.mask == "boxes" else TOY
-    recipe = replace(toys if config.is_toy else PAPER, **cli.given(args, "steps", "batch", "mask"))
+    if not config.is_toy:
+        recipe = PAPER
+    elif args.mask == "boxes":
+        recipe = TOY_BOXES
+    else:
+        recipe = TOY
+    recipe = replace(recipe, **cli.given(args, "steps", "batch", "mask"))
     if args.lr:  # the whole schedule keeps its shape
         scale = args.lr / recipe.peak_lr
         start_lr, final_lr = scale * recipe.start_lr, scale * recipe.final_lr
